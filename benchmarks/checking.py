@@ -8,24 +8,16 @@ Polygraphy (with onnx, onnxruntime and onnx_graphsurgeon) is best installed in a
 from __future__ import annotations
 
 import argparse
-import os
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-import psutil
 from onnx import numpy_helper
 
 from benchmarks import zoo
+from benchmarks.measuring import ULPINE, Cost, measure
 
-ULPINE = (sys.executable, "-m", "ulpine")
 FAULTY_NODE, CHANNEL = "/layer3/layer3.1/conv2/Conv", 37
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -40,44 +32,6 @@ assert [finding.nodes for finding in result.findings] == [[{FAULTY_NODE!r}]] and
 print(result.backend_runs)
 backend.close()
 """
-
-
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    mebibytes: float  # the peak of all processes' resident memory together
-    output: str
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.mebibytes:.0f} MiB"
-
-
-def measure(commands: Sequence[Sequence[object]], runs: int) -> Cost:
-    """The median of running the commands one after another, each time in an empty folder."""
-    costs = []
-    for _ in range(runs):
-        with tempfile.TemporaryDirectory() as folder:
-            steps = [_run(command, Path(folder)) for command in commands]
-        costs.append(Cost(sum(s.seconds for s in steps), max(s.mebibytes for s in steps), steps[-1].output))
-    return statistics.median_low(sorted((cost.seconds, index, cost) for index, cost in enumerate(costs)))[2]
-
-
-def _run(command: Sequence[object], folder: Path) -> Cost:
-    environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
-    with (folder / "log").open("w+") as log:
-        start, peak = time.perf_counter(), 0
-        process = psutil.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_info().rss for p in (process, *process.children(recursive=True))))
-            with suppress(psutil.TimeoutExpired):
-                process.wait(0.05)
-        seconds = time.perf_counter() - start
-        log.seek(0)
-        output = log.read()
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, process.args, output[-2000:])
-    return Cost(seconds, peak / 2**20, output)
 
 
 def _drop_channel(source: Path, target: Path) -> Path:

@@ -13,7 +13,7 @@ from functools import partial
 
 import ulpine
 from ulpine.backends import open_backend
-from ulpine.doctor.suites import GRAPH_SUITES
+from ulpine.checkup.suites import GRAPH_SUITES
 
 
 def run_seeds(spec, suites, seeds):

@@ -27,10 +27,10 @@ from benchmarks.planting import (
     python,
     wgsl,
 )
+from ulpine.checkup.faults import distinct_faults
+from ulpine.checkup.suites import cases_of
+from ulpine.checkup.trial import try_case
 from ulpine.diagnose.options import Options
-from ulpine.doctor.faults import distinct_faults
-from ulpine.doctor.suites import cases_of
-from ulpine.doctor.trial import try_case
 from ulpine.engine.ir.build import pointwise
 from ulpine.engine.ir.index import lookup, unravel
 from ulpine.engine.ir.scalar import apply

@@ -5,8 +5,8 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from ulpine.checkup import devices
 from ulpine.cli import app
-from ulpine.doctor import devices
 
 
 @pytest.fixture

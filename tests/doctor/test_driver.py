@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import ulpine
-from ulpine.doctor.driver import session
-from ulpine.doctor.driver.probes import probes
+from ulpine.checkup.driver import session
+from ulpine.checkup.driver.probes import probes
 
 SWIFTSHADER = os.environ.get("SWIFTSHADER_ICD", "/usr/lib/chromium/vk_swiftshader_icd.json")
 

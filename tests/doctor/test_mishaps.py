@@ -12,7 +12,7 @@ import pytest
 import ulpine
 from tests.support.backends import Stepped, narrow_step
 from ulpine.backends import open_backend
-from ulpine.doctor.trial import status_of
+from ulpine.checkup.trial import status_of
 from ulpine.errors import BackendError, CrashError, HangError
 from ulpine.graph.evaluate import declared_step
 from ulpine.numerics.formats import BFLOAT16

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import planting
 from benchmarks.mutations import try_mutation
-from ulpine.doctor.suites import cases_of
+from ulpine.checkup.suites import cases_of
 
 CASES = [("layers", case) for case in cases_of("layers", 0)]
 

@@ -5,10 +5,10 @@ import pytest
 from scipy import stats
 
 from tests.support.backends import Stepped
+from ulpine.checkup.statistics import CHANCE, bernoulli_tests, normal_tests, uniform_tests
+from ulpine.checkup.suites import RANDOM_FALSE_ALARM, cases_of
+from ulpine.checkup.trial import try_case
 from ulpine.diagnose.options import Options
-from ulpine.doctor.statistics import CHANCE, bernoulli_tests, normal_tests, uniform_tests
-from ulpine.doctor.suites import RANDOM_FALSE_ALARM, cases_of
-from ulpine.doctor.trial import try_case
 from ulpine.graph.evaluate import declared_step
 from ulpine.ops.randomness import FALSE_ALARM
 

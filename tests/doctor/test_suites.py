@@ -11,14 +11,14 @@ import pytest
 
 import ulpine
 from tests.support.backends import faulty, named, scaled
+from ulpine.checkup.lanes import Lanes
+from ulpine.checkup.repros import write_case
+from ulpine.checkup.rounds import run_cases
+from ulpine.checkup.suites import cases_of
+from ulpine.checkup.suites.operators import FAMILIES
+from ulpine.checkup.trial import try_case
 from ulpine.diagnose.findings import Finding
 from ulpine.diagnose.options import Options
-from ulpine.doctor.lanes import Lanes
-from ulpine.doctor.repros import write_case
-from ulpine.doctor.rounds import run_cases
-from ulpine.doctor.suites import cases_of
-from ulpine.doctor.suites.operators import FAMILIES
-from ulpine.doctor.trial import try_case
 from ulpine.graph.proto import to_proto
 
 

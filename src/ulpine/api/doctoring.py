@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING
 from ulpine.api.checking import allowed_kinds, listed
 from ulpine.api.targets import require_folder
 from ulpine.backends import Backend, Identity, default_specs, open_backend
+from ulpine.checkup.outcomes import Outcome
+from ulpine.checkup.suites import GRAPH_SUITES, SUITES, cases_of
 from ulpine.diagnose.findings import Finding, Result
 from ulpine.diagnose.options import Options, Progress
-from ulpine.doctor.outcomes import Outcome
-from ulpine.doctor.suites import GRAPH_SUITES, SUITES, cases_of
 from ulpine.errors import BackendError, UsageError
 from ulpine.report.checkup import Checkup
 
 if TYPE_CHECKING:
-    from ulpine.doctor.case import Case
+    from ulpine.checkup.case import Case
 
 DEFAULT_TIMEOUT = 60.0  # seconds; no case needs a tenth of that, even on a software renderer
 _REPEAT = 2  # with the exposed run, three chances for a race to show
@@ -70,7 +70,7 @@ def doctor(
         identities, outcomes = _start(backends)
         devices = []
         if "devices" in suites:
-            from ulpine.doctor.devices import survey
+            from ulpine.checkup.devices import survey
 
             # Looking for other runtimes' GPUs starts each of them, so it is done only where that is the question.
             others = default_specs() if named and suites != SUITES else ()
@@ -82,7 +82,7 @@ def doctor(
                 is_ours = not any(backend is entry for entry in entries)
                 outcomes += _run_graphs(cases, backend, is_ours, options, timeout) if cases else []
                 if "driver" in suites and _has_driver(spec):
-                    from ulpine.doctor.driver.session import probe_driver
+                    from ulpine.checkup.driver.session import probe_driver
 
                     options.progress("probing the driver", 0, 0)
                     outcomes += probe_driver(spec, identity, timeout, options.out)
@@ -127,8 +127,8 @@ def _run_graphs(
     cases: Mapping[tuple[str, str], Case], backend: Backend, is_ours: bool, options: Options, timeout: float
 ) -> list[Outcome]:
     """Only of a backend that was opened from its spec can more be opened."""
-    from ulpine.doctor.lanes import Lanes, widened
-    from ulpine.doctor.rounds import run_cases
+    from ulpine.checkup.lanes import Lanes, widened
+    from ulpine.checkup.rounds import run_cases
 
     with widened(backend, timeout) if is_ours else nullcontext(Lanes([backend])) as lanes:
         return run_cases(cases, lanes, options, timeout)

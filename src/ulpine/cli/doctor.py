@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from ulpine.checkup.suites import SUITES
 from ulpine.cli import console
 from ulpine.cli.options import Html, Markdown
 from ulpine.cli.outputs import DEFAULT_OUT, Outputs, default_out
-from ulpine.doctor.suites import SUITES
 
 
 def doctor(

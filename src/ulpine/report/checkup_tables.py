@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from ulpine.doctor.outcomes import Growth, Outcome, gravest_status
-from ulpine.doctor.suites import RANDOM_FALSE_ALARM
+from ulpine.checkup.outcomes import Growth, Outcome, gravest_status
+from ulpine.checkup.suites import RANDOM_FALSE_ALARM
 from ulpine.report.page import Page, figure
 
 if TYPE_CHECKING:

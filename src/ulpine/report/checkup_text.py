@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ulpine.doctor.faults import Sighting, distinct_faults
-from ulpine.doctor.outcomes import STATUSES, Outcome
+from ulpine.checkup.faults import Sighting, distinct_faults
+from ulpine.checkup.outcomes import STATUSES, Outcome
 from ulpine.report.checkup_tables import put_details
 from ulpine.report.page import Page, abridged, counted, printable
 from ulpine.report.setting import identity_text

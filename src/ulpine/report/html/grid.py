@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ulpine.doctor.faults import Sighting
-from ulpine.doctor.outcomes import STATUSES, Outcome, Status, gravest_status
+from ulpine.checkup.faults import Sighting
+from ulpine.checkup.outcomes import STATUSES, Outcome, Status, gravest_status
 
 if TYPE_CHECKING:
     from ulpine.report.checkup import Checkup

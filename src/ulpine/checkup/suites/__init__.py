@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ulpine.doctor.case import Case
+    from ulpine.checkup.case import Case
 
 # Each is a module of this package, imported when it runs so that `--help` can list them quickly.
 GRAPH_SUITES = ("layers", "deep", "operators", "gradients", "random")

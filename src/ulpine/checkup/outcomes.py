@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 from ulpine.diagnose.findings import Finding, Result
 
 if TYPE_CHECKING:
-    from ulpine.doctor.statistics import Statistic
+    from ulpine.checkup.statistics import Statistic
 
 # The judge's verdicts, with `undecided` told apart by its reason. `failed` is an error other than a lack of support.
 Status: TypeAlias = Literal["wrong", "crashed", "hung", "failed", "imprecise", "undecided", "unsupported", "sound"]

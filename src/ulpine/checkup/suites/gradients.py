@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ulpine.checkup.case import Case
+from ulpine.checkup.outcomes import Outcome
+from ulpine.checkup.sketch import Tensor, fed, node, piece_of
 from ulpine.diagnose.derived import retold
-from ulpine.doctor.case import Case
-from ulpine.doctor.outcomes import Outcome
-from ulpine.doctor.sketch import Tensor, fed, node, piece_of
 from ulpine.graph.backward import backward_pass
 from ulpine.graph.cut import Piece, expose
 from ulpine.ops.record import Value

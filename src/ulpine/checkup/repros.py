@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from ulpine.backends.protocol import Backend, Identity
+from ulpine.checkup.case import Case
+from ulpine.checkup.trial import WHEN_EXPOSED
 from ulpine.diagnose.arithmetic import Arithmetic
 from ulpine.diagnose.bench import Failure
 from ulpine.diagnose.envelope import Envelope
 from ulpine.diagnose.findings import Finding
 from ulpine.diagnose.repro import write_repro
-from ulpine.doctor.case import Case
-from ulpine.doctor.trial import WHEN_EXPOSED
 from ulpine.errors import UlpineError
 from ulpine.graph.cut import Piece, expose
 from ulpine.graph.save import save

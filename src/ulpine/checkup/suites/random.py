@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from ulpine.checkup import statistics
+from ulpine.checkup.case import Case
+from ulpine.checkup.outcomes import Outcome
+from ulpine.checkup.sketch import Tensor, fed, node, piece_of
+from ulpine.checkup.statistics import Statistic, bernoulli_tests, normal_tests, uniform_tests
 from ulpine.diagnose.audit import place_of
 from ulpine.diagnose.findings import Finding
-from ulpine.doctor import statistics
-from ulpine.doctor.case import Case
-from ulpine.doctor.outcomes import Outcome
-from ulpine.doctor.sketch import Tensor, fed, node, piece_of
-from ulpine.doctor.statistics import Statistic, bernoulli_tests, normal_tests, uniform_tests
 from ulpine.ops.record import Value
 
 OPERATORS = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli")

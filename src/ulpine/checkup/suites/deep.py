@@ -8,10 +8,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.random import Generator
 
-from ulpine.doctor.case import Case
-from ulpine.doctor.growth import growth_review
-from ulpine.doctor.sketch import Tensor, fed, node, piece_of
-from ulpine.doctor.suites.blocks import affine, attend, conv, gelu, linear, noise
+from ulpine.checkup.case import Case
+from ulpine.checkup.growth import growth_review
+from ulpine.checkup.sketch import Tensor, fed, node, piece_of
+from ulpine.checkup.suites.blocks import affine, attend, conv, gelu, linear, noise
 from ulpine.ops.samples import uniform
 
 Step: TypeAlias = Callable[[Tensor, int], Tensor]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ulpine.doctor.case import Case
-from ulpine.doctor.suites import attributes, edges, extremes, fusions, random
+from ulpine.checkup.case import Case
+from ulpine.checkup.suites import attributes, edges, extremes, fusions, random
 from ulpine.graph.cases import case_graphs
 from ulpine.graph.cut import Piece
 from ulpine.ops import records

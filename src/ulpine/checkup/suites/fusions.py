@@ -10,9 +10,9 @@ import numpy as np
 from numpy.random import Generator
 from onnx import TensorProto
 
-from ulpine.doctor.case import Case, sketched
-from ulpine.doctor.sketch import Operand, Tensor, fed, node
-from ulpine.doctor.suites.blocks import affine, attend, conv, linear, noise, silu, weights
+from ulpine.checkup.case import Case, sketched
+from ulpine.checkup.sketch import Operand, Tensor, fed, node
+from ulpine.checkup.suites.blocks import affine, attend, conv, linear, noise, silu, weights
 from ulpine.ops.samples import normal, uniform
 
 _SIDE = 8  # of every axis, so that a parameter folded along the wrong one still fits

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from ulpine.doctor.sketch import Tensor, fed, node
+from ulpine.checkup.sketch import Tensor, fed, node
 from ulpine.numerics.formats import Array
 from ulpine.ops.samples import normal
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+from ulpine.checkup.outcomes import STATUSES, Outcome, Status
 from ulpine.diagnose.findings import Finding
-from ulpine.doctor.outcomes import STATUSES, Outcome, Status
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ulpine.backends.protocol import Backend, Identity, Remedy, Run
+from ulpine.checkup.case import Case
+from ulpine.checkup.outcomes import Outcome, Status
 from ulpine.diagnose.audit import place_of
 from ulpine.diagnose.examine import examine
 from ulpine.diagnose.findings import Finding, NodeResult, Result
 from ulpine.diagnose.options import Options
-from ulpine.doctor.case import Case
-from ulpine.doctor.outcomes import Outcome, Status
 from ulpine.errors import BackendError, CrashError, HangError, UnsupportedError, UsageError
 from ulpine.graph.model import Graph
 from ulpine.ops.record import Value

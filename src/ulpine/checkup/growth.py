@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
+from ulpine.checkup.case import Review
+from ulpine.checkup.outcomes import Growth, Layer, Outcome
 from ulpine.diagnose.findings import NodeResult, Result
-from ulpine.doctor.case import Review
-from ulpine.doctor.outcomes import Growth, Layer, Outcome
 from ulpine.graph.cut import Piece
 from ulpine.graph.evaluate import evaluate
 from ulpine.graph.model import Port

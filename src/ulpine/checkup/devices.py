@@ -10,8 +10,8 @@ from typing import Any
 from ulpine.backends import Identity
 from ulpine.backends.adapters import ADAPTERS, adapter_for, missing_packages
 from ulpine.backends.spec import Spec, parse
-from ulpine.doctor.driver.session import list_adapters
-from ulpine.doctor.outcomes import Device
+from ulpine.checkup.driver.session import list_adapters
+from ulpine.checkup.outcomes import Device
 from ulpine.errors import BackendError, UsageError
 
 _DRIVER_REMEDIES = {

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.random import Generator
 
-from ulpine.doctor.case import Case, sketched
-from ulpine.doctor.sketch import fed, node
-from ulpine.doctor.suites.blocks import affine, noise
+from ulpine.checkup.case import Case, sketched
+from ulpine.checkup.sketch import fed, node
+from ulpine.checkup.suites.blocks import affine, noise
 from ulpine.ops.samples import normal, uniform
 
 _LOWEST = np.finfo(np.float32).min

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ulpine.doctor.case import Case, sketched
-from ulpine.doctor.sketch import node
-from ulpine.doctor.suites.blocks import gelu, noise, silu, weights
+from ulpine.checkup.case import Case, sketched
+from ulpine.checkup.sketch import node
+from ulpine.checkup.suites.blocks import gelu, noise, silu, weights
 from ulpine.ops.samples import normal
 
 _UNIFORM = 0.01  # with one value for all weights, rounding errors add up in step instead of cancelling

@@ -7,14 +7,14 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from ulpine.backends import Backend, open_backend
+from ulpine.checkup.case import Case
+from ulpine.checkup.faults import Sighting, distinct_faults
+from ulpine.checkup.lanes import Lanes
+from ulpine.checkup.outcomes import Outcome
+from ulpine.checkup.repros import with_written_repro, write_case
+from ulpine.checkup.trial import not_run, try_case
 from ulpine.diagnose.findings import Finding
 from ulpine.diagnose.options import Options
-from ulpine.doctor.case import Case
-from ulpine.doctor.faults import Sighting, distinct_faults
-from ulpine.doctor.lanes import Lanes
-from ulpine.doctor.outcomes import Outcome
-from ulpine.doctor.repros import with_written_repro, write_case
-from ulpine.doctor.trial import not_run, try_case
 from ulpine.errors import UlpineError
 
 _MOST_HANGS = 5  # in a row. A device that is lost for good would otherwise cost the time limit for every case left.

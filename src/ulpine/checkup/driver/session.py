@@ -14,15 +14,15 @@ from ulpine.backends.process import THIS_PYTHON, Scratch, Worker
 from ulpine.backends.protocol import Identity
 from ulpine.backends.spec import Spec, parse
 from ulpine.backends.wire import decode, encode
+from ulpine.checkup.driver.probes import Probe, probes
+from ulpine.checkup.outcomes import Outcome, Status
+from ulpine.checkup.repros import fresh_folder, with_written_repro, write_texts
+from ulpine.checkup.trial import status_of
 from ulpine.diagnose.findings import Finding, Result
-from ulpine.doctor.driver.probes import Probe, probes
-from ulpine.doctor.outcomes import Outcome, Status
-from ulpine.doctor.repros import fresh_folder, with_written_repro, write_texts
-from ulpine.doctor.trial import status_of
 from ulpine.errors import BackendError
 from ulpine.graph.tensors import write_npz
 
-_JOBS = "ulpine.doctor.driver.worker"
+_JOBS = "ulpine.checkup.driver.worker"
 
 _SCRIPT = '''"""Runs kernel.wgsl on inputs.npz and compares the result with expected.npz. Exits 1 if the fault shows."""
 
@@ -86,7 +86,7 @@ def _finding(status: Status, words: str) -> Finding:
 
 
 def _with_repro(finding: Finding, probe: Probe, identity: Identity, out: Path) -> Finding:
-    from ulpine.doctor.driver.worker import run_kernel
+    from ulpine.checkup.driver.worker import run_kernel
 
     def write() -> Path:
         folder = fresh_folder(out, f"driver-{probe.name}")

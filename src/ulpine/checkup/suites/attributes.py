@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from ulpine.doctor.case import Case, sketched
-from ulpine.doctor.sketch import OPSET, Operand, fed, node
-from ulpine.doctor.suites.blocks import affine, noise, weights
+from ulpine.checkup.case import Case, sketched
+from ulpine.checkup.sketch import OPSET, Operand, fed, node
+from ulpine.checkup.suites.blocks import affine, noise, weights
 from ulpine.ops.samples import normal
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ulpine.doctor.outcomes import Outcome
-from ulpine.doctor.sketch import OPSET, Tensor, piece_of
+from ulpine.checkup.outcomes import Outcome
+from ulpine.checkup.sketch import OPSET, Tensor, piece_of
 from ulpine.graph.cut import Piece
 from ulpine.ops.record import Value
 

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 from onnx import helper
 from safetensors.numpy import save_file
-from typer.testing import CliRunner
 
 import ulpine
 from benchmarks import zoo

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
-import typer
+import click
 
 from ulpine.cli.bisect import bisect
 from ulpine.cli.check import check
@@ -15,34 +13,19 @@ from ulpine.cli.inspect import inspect
 from ulpine.cli.run import run
 from ulpine.version import __version__
 
-# Help is plain text because importing Rich would double the time that it takes.
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+
+class _InOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_InOrder,
+    commands=[check, run, doctor, bisect, inspect, export_web],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True},
 )
-app.command()(check)
-app.command()(run)
-app.command()(doctor)
-app.command()(export_web)
-app.command()(bisect)
-app.command()(inspect)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"ulpine {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
-    ] = False,
-) -> None:
+@click.version_option(__version__, message="ulpine %(version)s")
+def app() -> None:
     """Did this backend compute my neural network right, and if not, where and why?
 
     Start with: ulpine check model.onnx

@@ -1,26 +1,37 @@
 """`ulpine bisect`."""
 
-from typing import Annotated
+from pathlib import Path
 
-import typer
+import click
 
-from ulpine.cli import console
-from ulpine.cli.options import Inputs, Json, ShapeRequests, Timeout, shapes_by_name
+from ulpine.cli import console, options
 from ulpine.cli.outputs import Outputs
 
 
+@click.command(short_help="Find the release that broke a model, or fixed it.")
+@click.argument("model")
+@click.option("--on", metavar="BACKEND", required=True, help="As for check, without @VERSION.")
+@click.option("--good", metavar="VERSION", required=True, help="A release without the fault. It may be the newer.")
+@click.option("--bad", metavar="VERSION", required=True, help="A release with the fault.")
+@options.inputs
+@options.shapes
+@options.seed
+@options.json
+@options.timeout
 def bisect(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/PATH.")],
-    on: Annotated[str, typer.Option(metavar="BACKEND", help="As for check, without @VERSION.")],
-    good: Annotated[str, typer.Option(metavar="VERSION", help="A release without the fault. It may be the newer.")],
-    bad: Annotated[str, typer.Option(metavar="VERSION", help="A release with the fault.")],
-    inputs: Inputs = None,
-    shapes: ShapeRequests = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="The seed of the inputs that are made.")] = 0,
-    json: Json = None,
-    timeout: Timeout = None,
+    model: str,
+    on: str,
+    good: str,
+    bad: str,
+    inputs: Path | None,
+    shapes: dict[str, str],
+    seed: int,
+    json: Path | None,
+    timeout: float | None,
 ) -> None:
     """Find the release of a runtime that broke a model, or that fixed it.
+
+    MODEL is an ONNX file, or hf://OWNER/REPO/PATH.
 
     Each release that is tried is installed into Ulpine's cache. Exits 0 if the change was found, and 2 on bad usage
     or if an end is not as named.
@@ -35,7 +46,7 @@ def bisect(
             good=good,
             bad=bad,
             inputs=inputs,
-            shapes=shapes_by_name(shapes),
+            shapes=shapes,
             seed=seed,
             timeout=timeout,
             progress=lambda stage, done, total: console.warn(stage),  # lines, so that a log shows how far it got

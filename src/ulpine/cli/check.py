@@ -1,72 +1,59 @@
 """`ulpine check`."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 import ulpine
-from ulpine.cli import console
-from ulpine.cli.options import Html, Inputs, Markdown, ShapeRequests, Timeout, shapes_by_name
-from ulpine.cli.outputs import DEFAULT_OUT, Outputs, default_out
+from ulpine.cli import console, options
+from ulpine.cli.outputs import Outputs, default_out
 
 
+@click.command(short_help="Judge whether backends compute a model right.")
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@options.on("Such as onnxruntime, onnxruntime:webgpu, openvino:cpu,precision=f32, wgpu or numpy. ")
+@options.inputs
+@options.file("--expected", "Outputs from elsewhere to compare with, in the same formats.")
+@options.shapes
+@options.seed
+@click.option("--repeat", metavar="N", default=3, help="Runs of the model, to see whether results change.")
+@click.option("--thorough", is_flag=True, help="Also try the nodes on dense and edge-valued inputs.")
+@click.option("--gradients", is_flag=True, help="Also judge the backward pass, to every float input and parameter.")
+@options.allow
+@options.out
+@options.json
+@options.html
+@options.markdown
+@click.option("--nodes", is_flag=True, help="List every node with its score and errors.")
+@click.option("--show", metavar="NODE", multiple=True, help="Print this node's inputs and outputs. Repeatable.")
+@options.timeout
+@click.option("--jobs", metavar="N", type=int, help="Sweep in this many processes.  [default: half the cores, up to 4]")
+@click.option("--scheduler", metavar="ADDRESS", help="Sweep on the workers of this Dask scheduler.")
+@click.option("--fresh", is_flag=True, help="In a sweep, reuse no result of an earlier run.")
 def check(
-    models: Annotated[
-        list[str],
-        typer.Argument(metavar="MODEL", help="An ONNX file, hf://OWNER/REPO/PATH, or a folder of models to sweep."),
-    ],
-    on: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="BACKEND",
-            help="Such as onnxruntime, onnxruntime:webgpu, openvino:cpu,precision=f32, wgpu or numpy. Repeatable. "
-            "By default, every installed runtime and every hardware GPU.",
-        ),
-    ] = None,
-    inputs: Inputs = None,
-    expected: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Outputs from elsewhere to compare with, in the same formats.")
-    ] = None,
-    shapes: ShapeRequests = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="The seed of the inputs that are made.")] = 0,
-    repeat: Annotated[int, typer.Option(metavar="N", help="Runs of the model, to see whether results change.")] = 3,
-    thorough: Annotated[
-        bool, typer.Option("--thorough", help="Also try the nodes on dense and edge-valued inputs.")
-    ] = False,
-    gradients: Annotated[
-        bool, typer.Option("--gradients", help="Also judge the backward pass, to every float input and parameter.")
-    ] = False,
-    allow: Annotated[
-        list[str] | None,
-        typer.Option(metavar="WHAT", help="A loss of precision to accept, such as bf16, tf32 or float16. Repeatable."),
-    ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help=f"Where repros go, if any.  [default: {DEFAULT_OUT}]")
-    ] = None,
-    json: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the whole report as JSON; - prints it instead.")
-    ] = None,
-    html: Html = None,
-    markdown: Markdown = None,
-    nodes: Annotated[bool, typer.Option("--nodes", help="List every node with its score and errors.")] = False,
-    show: Annotated[
-        list[str] | None, typer.Option(metavar="NODE", help="Print this node's inputs and outputs. Repeatable.")
-    ] = None,
-    timeout: Timeout = None,
-    jobs: Annotated[
-        int | None, typer.Option(metavar="N", help="Sweep in this many processes.  [default: half the cores, up to 4]")
-    ] = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Sweep on the workers of this Dask scheduler.")
-    ] = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="In a sweep, reuse no result of an earlier run.")] = False,
+    models: tuple[str, ...],
+    on: tuple[str, ...],
+    inputs: Path | None,
+    expected: Path | None,
+    out: Path | None,
+    json: Path | None,
+    html: Path | None,
+    markdown: Path | None,
+    nodes: bool,
+    jobs: int | None,
+    scheduler: str | None,
+    fresh: bool,
+    **settings: Any,
 ) -> None:
     """Judge whether backends compute a model right.
+
+    MODEL is an ONNX file, hf://OWNER/REPO/PATH, or a folder of models to sweep.
 
     Exits 0 if sound, 1 if wrong, imprecise or the model's fault, 2 on bad usage, and 3 if undecided.
     """
@@ -78,20 +65,7 @@ def check(
             judge = partial(ulpine.sweep, jobs=jobs, scheduler=scheduler, fresh=fresh)
         with closing(console.ProgressBar()) as progress:
             report = judge(
-                models,
-                on,
-                inputs=inputs,
-                expected=expected,
-                shapes=shapes_by_name(shapes),
-                seed=seed,
-                repeat=repeat,
-                thorough=thorough,
-                gradients=gradients,
-                allow=allow or (),
-                out=out or default_out(),
-                show=show or (),
-                timeout=timeout,
-                progress=progress,
+                models, on, inputs=inputs, expected=expected, out=out or default_out(), progress=progress, **settings
             )
         outputs.deliver(report, report.text(nodes=nodes, width=console.width(), colour=console.has_colour()))
-    raise typer.Exit(report.exit_code)
+    sys.exit(report.exit_code)

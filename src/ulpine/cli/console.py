@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
-import typer
+import click
 
 from ulpine.errors import BackendError, UsageError
 from ulpine.report.page import printable
@@ -42,7 +42,7 @@ def has_colour() -> bool:
 
 def show(text: str) -> None:
     try:
-        typer.echo(text, file=None if has_colour() else sys.stdout)
+        click.echo(text, file=None if has_colour() else sys.stdout)
     except BrokenPipeError:  # `| head` has read enough, which must not change the exit code
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -70,7 +70,7 @@ def warn(*lines: str) -> None:
 
 def _fail(lines: list[str], code: int) -> NoReturn:
     warn(*lines)
-    raise typer.Exit(code)
+    sys.exit(code)
 
 
 class ProgressBar:

@@ -1,41 +1,41 @@
 """`ulpine doctor`."""
 
+import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from ulpine.checkup.suites import SUITES
-from ulpine.cli import console
-from ulpine.cli.options import Html, Markdown
-from ulpine.cli.outputs import DEFAULT_OUT, Outputs, default_out
+from ulpine.cli import console, options
+from ulpine.cli.outputs import Outputs, default_out
 
 
+@click.command(short_help="Test a GPU or runtime without a model.")
+@options.on()
+@click.option(
+    "--only",
+    metavar="SUITE",
+    multiple=True,
+    help=f"Run and show in full only this suite: {', '.join(SUITES)}. Repeatable.",
+)
+@click.option("--seed", metavar="N", default=0, help="The seed of the values in the cases.")
+@options.allow
+@options.out
+@options.file("--json", "Write a result for each case as JSON; - prints it instead.")
+@options.html
+@options.markdown
+@click.option("--timeout", metavar="SECONDS", type=float, help="How long one case may take.  [default: 60]")
 def doctor(
-    on: Annotated[
-        list[str] | None,
-        typer.Option(metavar="BACKEND", help="Repeatable. By default, every installed runtime and every hardware GPU."),
-    ] = None,
-    only: Annotated[
-        list[str] | None,
-        typer.Option(metavar="SUITE", help=f"Run and show in full only this suite: {', '.join(SUITES)}. Repeatable."),
-    ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="The seed of the values in the cases.")] = 0,
-    allow: Annotated[
-        list[str] | None, typer.Option(metavar="WHAT", help="A loss of precision to accept, such as bf16. Repeatable.")
-    ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help=f"Where repros go, if any.  [default: {DEFAULT_OUT}]")
-    ] = None,
-    json: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a result for each case as JSON; - prints it instead.")
-    ] = None,
-    html: Html = None,
-    markdown: Markdown = None,
-    timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="How long one case may take.  [default: 60]")
-    ] = None,
+    on: tuple[str, ...],
+    only: tuple[str, ...],
+    seed: int,
+    allow: tuple[str, ...],
+    out: Path | None,
+    json: Path | None,
+    html: Path | None,
+    markdown: Path | None,
+    timeout: float | None,
 ) -> None:
     """Test a GPU or runtime without a model.
 
@@ -48,12 +48,12 @@ def doctor(
         with closing(console.ProgressBar()) as progress:
             checkup = doctoring.doctor(
                 on,
-                only=only or (),
+                only=only,
                 seed=seed,
-                allow=allow or (),
+                allow=allow,
                 out=out or default_out(),
                 timeout=timeout,
                 progress=progress,
             )
         outputs.deliver(checkup, checkup.text(details=bool(only), width=console.width(), colour=console.has_colour()))
-    raise typer.Exit(checkup.exit_code)
+    sys.exit(checkup.exit_code)

@@ -2,23 +2,23 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from ulpine.cli import console
-from ulpine.cli.options import Inputs, ShapeRequests, shapes_by_name
+from ulpine.cli import console, options
 from ulpine.report.page import printable
 
 
-def export_web(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/PATH.")],
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Only an earlier export's files are replaced.")],
-    inputs: Inputs = None,
-    shapes: ShapeRequests = None,
-    seed: Annotated[int, typer.Option(metavar="N", min=0, help="The seed of the inputs that are made.")] = 0,
-) -> None:
+@click.command("export-web", short_help="Compile a model for WebGPU in a browser.")
+@click.argument("model")
+@click.argument("folder", metavar="DIR", type=options.PATH)
+@options.inputs
+@options.shapes
+@click.option("--seed", metavar="N", type=click.IntRange(0), default=0, help="The seed of the inputs that are made.")
+def export_web(model: str, folder: Path, inputs: Path | None, shapes: dict[str, str], seed: int) -> None:
     """Compile a model for WebGPU in a browser.
+
+    MODEL is an ONNX file, or hf://OWNER/REPO/PATH. In DIR, only an earlier export's files are replaced.
 
     Writes static files: the model, a small JavaScript player, and an index.html that checks the visitor's GPU against
     stored outputs. The inputs are stored with them, so give none that are private.
@@ -29,9 +29,7 @@ def export_web(
         from ulpine.api import exporting
 
         with closing(console.ProgressBar()) as bar:
-            export = exporting.export_web(
-                model, folder, inputs=inputs, shapes=shapes_by_name(shapes), seed=seed, progress=bar
-            )
+            export = exporting.export_web(model, folder, inputs=inputs, shapes=shapes, seed=seed, progress=bar)
         lines = [
             f"Wrote {len(export.sizes)} files, {decimal(sum(export.sizes.values()))}, to {export.folder}",
             *(f"Input {phrase}" for phrase in export.inputs),

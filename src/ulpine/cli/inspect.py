@@ -1,19 +1,21 @@
 """`ulpine inspect`."""
 
-from typing import Annotated
+import sys
+from pathlib import Path
 
-import typer
+import click
 
-from ulpine.cli import console
-from ulpine.cli.options import Json
+from ulpine.cli import console, options
 from ulpine.cli.outputs import Outputs
 
 
-def inspect(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="An ONNX or safetensors file, or hf://OWNER/REPO/PATH.")],
-    json: Json = None,
-) -> None:
+@click.command(short_help="Show what a model holds, and its weights' health.")
+@click.argument("file")
+@options.json
+def inspect(file: str, json: Path | None) -> None:
     """Show a model's inputs, outputs and operators, and the health of its weights, without running it.
+
+    FILE is an ONNX or safetensors file, or hf://OWNER/REPO/PATH.
 
     Exits 0 if the weights look healthy, 1 if they do not, and 2 on bad usage.
     """
@@ -23,4 +25,4 @@ def inspect(
         outputs = Outputs([file], json=json)
         inspection = inspecting.inspect(file)
         outputs.deliver(inspection, inspection.text(width=console.width(), colour=console.has_colour()))
-    raise typer.Exit(inspection.exit_code)
+    sys.exit(inspection.exit_code)

@@ -2,43 +2,58 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import TypeAlias
 
-import typer
+import click
 
-Inputs: TypeAlias = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE",
-        help=".npz, .npy, .safetensors, .pt, .pb or a test_data_set folder. Inputs that are left out are made.",
-    ),
-]
-ShapeRequests: TypeAlias = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        metavar="NAME=1x3x224x224",
-        help="The shape of an input to make, or the size of a named axis (batch_size=4). Repeatable.",
-    ),
-]
-Json: TypeAlias = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write the whole result as JSON; - prints it instead.")
-]
-Html: TypeAlias = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write the report as one page, with charts, that works offline.")
-]
-Markdown: TypeAlias = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write a summary for a CI job or a pull request.")
-]
-Timeout: TypeAlias = Annotated[
-    float | None,
-    typer.Option(
-        metavar="SECONDS", min=0, help="How long a backend may take to build and run a model.  [default: 600]"
-    ),
-]
+from ulpine.cli.outputs import DEFAULT_OUT
+
+Option: TypeAlias = Callable[[Callable[..., None]], Callable[..., None]]
+
+PATH = click.Path(path_type=Path, readable=False)  # whoever opens it says best what is wrong with it
 
 
-def shapes_by_name(requests: list[str] | None) -> dict[str, str]:
-    parts = (request.rpartition("=") for request in requests or ())
+def file(name: str, help: str) -> Option:
+    return click.option(name, metavar="FILE", type=PATH, help=help)
+
+
+def on(examples: str = "") -> Option:
+    help = f"{examples}Repeatable. By default, every installed runtime and every hardware GPU."
+    return click.option("--on", metavar="BACKEND", multiple=True, help=help)
+
+
+def _by_name(context: click.Context, option: click.Parameter, requests: Sequence[str]) -> dict[str, str]:
+    parts = (request.rpartition("=") for request in requests)
     return {name.strip(): shape for name, _, shape in parts}
+
+
+inputs = file(
+    "--inputs", ".npz, .npy, .safetensors, .pt, .pb or a test_data_set folder. Inputs that are left out are made."
+)
+json = file("--json", "Write the whole result as JSON; - prints it instead.")
+html = file("--html", "Write the report as one page, with charts, that works offline.")
+markdown = file("--markdown", "Write a summary for a CI job or a pull request.")
+shapes = click.option(
+    "--shape",
+    "shapes",
+    metavar="NAME=1x3x224x224",
+    multiple=True,
+    callback=_by_name,
+    help="The shape of an input to make, or the size of a named axis (batch_size=4). Repeatable.",
+)
+seed = click.option("--seed", metavar="N", default=0, help="The seed of the inputs that are made.")
+allow = click.option(
+    "--allow",
+    metavar="WHAT",
+    multiple=True,
+    help="A loss of precision to accept, such as bf16, tf32 or float16. Repeatable.",
+)
+out = click.option("--out", metavar="DIR", type=PATH, help=f"Where repros go, if any.  [default: {DEFAULT_OUT}]")
+timeout = click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=click.FloatRange(0),
+    help="How long a backend may take to build and run a model.  [default: 600]",
+)

@@ -43,6 +43,17 @@ def locations(model: onnx.ModelProto) -> list[str]:
     return names
 
 
+def decoded(tensor: onnx.TensorProto, data: Array | None) -> Array:
+    """The tensor's values. `data` is its bytes, if its message lacks them; where possible they are not copied."""
+    if data is None:
+        return numpy_helper.to_array(tensor)
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+    if is_narrow(dtype) and dtype.itemsize == 1:  # some of these types pack several elements in a byte
+        packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
+        return numpy_helper.to_array(packed)
+    return np.require(data.view(dtype), requirements="A").reshape(tuple(tensor.dims))
+
+
 class DataFiles:
     """The data files of one model, mapped into memory, so that only the parts in use are read."""
 
@@ -51,15 +62,7 @@ class DataFiles:
         self._contents = {name: _map(name, folder) for name in self.paths}
 
     def read(self, tensor: onnx.TensorProto) -> Array:
-        if not is_external(tensor):
-            return numpy_helper.to_array(tensor)
-        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
-        if is_narrow(dtype) and dtype.itemsize == 1:  # some of these types pack several elements in a byte
-            packed = onnx.TensorProto(
-                data_type=tensor.data_type, dims=tensor.dims, raw_data=self._bytes(tensor).tobytes()
-            )
-            return numpy_helper.to_array(packed)
-        return np.require(self._bytes(tensor).view(dtype), requirements="A").reshape(tuple(tensor.dims))
+        return decoded(tensor, self._bytes(tensor) if is_external(tensor) else None)
 
     def embed(self, tensor: onnx.TensorProto) -> None:
         """Moves the tensor's data into its message."""

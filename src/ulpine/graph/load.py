@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from ulpine.errors import UsageError
 from ulpine.graph import hub
-from ulpine.graph.external import DataFiles, inner_tensors, is_external, locations
+from ulpine.graph.external import DataFiles, decoded, inner_tensors, is_external, locations
 from ulpine.graph.files import require_file
 from ulpine.graph.model import Graph
 from ulpine.graph.proto import from_proto
+from ulpine.graph.skim import Skimmed, skim
+from ulpine.numerics.formats import Array
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | bytes
 
@@ -35,10 +38,10 @@ def load_model(source: ModelSource) -> Graph:
         raise UsageError(f"A {type(source).__name__} is not a model; pass an ONNX file's path or an onnx.ModelProto.")
     subject = "The model"
     with _malformed(subject):
-        model = _parse(source, subject) if isinstance(source, bytes) else source
-        if locations(model):
+        skimmed = _parse(io.BytesIO(source), subject) if isinstance(source, bytes) else Skimmed(source)
+        if locations(skimmed.model):
             raise UsageError("The model keeps its weights in other files; pass its path, so that they can be found.")
-        return _validated(from_proto(model), subject)
+        return _validated(from_proto(skimmed.model, lambda tensor: decoded(tensor, skimmed.raw_data(tensor))), subject)
 
 
 def files_of(name: str) -> tuple[Path, list[str]]:
@@ -47,23 +50,28 @@ def files_of(name: str) -> tuple[Path, list[str]]:
     return path, list(files.paths)
 
 
-def _open(name: str) -> tuple[Path, onnx.ModelProto, DataFiles]:
+def _open(name: str) -> tuple[Path, Skimmed, DataFiles]:
     is_remote = name.startswith(hub.SCHEME)
     path = hub.download(name) if is_remote else Path(name).expanduser()
     require_file(path)
-    with _malformed(name):
-        model = _parse(path.read_bytes(), name)
-        for location in locations(model) if is_remote else ():
+    with _malformed(name), path.open("rb") as file:
+        skimmed = _parse(file, name)
+        for location in locations(skimmed.model) if is_remote else ():
             hub.download(hub.sibling(name, location))
-        return path, model, DataFiles(model, path.parent)
+        return path, skimmed, DataFiles(skimmed.model, path.parent)
 
 
 def _load_file(name: str) -> Graph:
-    path, model, files = _open(name)
+    path, skimmed, files = _open(name)
+    model = skimmed.model
+
+    def read(tensor: onnx.TensorProto) -> Array:
+        return files.read(tensor) if is_external(tensor) else decoded(tensor, skimmed.raw_data(tensor))
+
     with _malformed(name):
         for tensor in filter(is_external, inner_tensors(model)):
             files.embed(tensor)
-        graph = _validated(from_proto(model, files.read), name)
+        graph = _validated(from_proto(model, read), name)
     # Runtimes refuse data files that are links, as those of the Hugging Face cache are.
     is_usable = _is_plain(model, graph) and not any(data.is_symlink() for data in files.paths.values())
     return replace(graph, name=name, source=path.absolute() if is_usable else None)
@@ -79,18 +87,20 @@ def _malformed(subject: str) -> Iterator[None]:
         raise UsageError(f"{subject} is damaged ({reason}); export or download it again.") from error
 
 
-def _parse(content: bytes, subject: str) -> onnx.ModelProto:
-    if content.startswith(_CHECKPOINT_MAGICS):
+def _parse(file: BinaryIO, subject: str) -> Skimmed:
+    opening = file.read(4)
+    if opening.startswith(_CHECKPOINT_MAGICS):
         raise UsageError(
             f"{subject} is an archive or a PyTorch checkpoint, not an ONNX model; export it to ONNX first."
         )
     try:
-        model = onnx.load_model_from_string(content)
+        skimmed = skim(file)
+        model = skimmed.model
         if model.HasField("graph") and (model.opset_import or 0 < model.ir_version < 3):
-            return model
+            return skimmed
     except DecodeError:
         pass
-    if content.startswith(_IR_VERSION_TAG):
+    if opening.startswith(_IR_VERSION_TAG):
         raise UsageError(f"{subject} is truncated or damaged; export or download it again.")
     raise UsageError(f"{subject} is not an ONNX model; name a .onnx file.")
 

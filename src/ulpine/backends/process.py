@@ -20,6 +20,7 @@ from ulpine.backends.endings import ending
 from ulpine.backends.frames import GREETING, read_frames, write_frame
 from ulpine.backends.guard import kill_family
 from ulpine.backends.spec import Spec
+from ulpine.backends.thrift import THRIFT
 from ulpine.errors import CrashError, HangError
 
 THIS_PYTHON = (sys.executable, "-P")  # -P keeps the folder of a script off the module path
@@ -77,6 +78,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
+                env={**THRIFT, **os.environ},
             )
         self.pid = self._process.pid
         scratch.watch(self)

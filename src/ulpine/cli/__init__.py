@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+
 import click
 
+from ulpine.backends.thrift import THRIFT
 from ulpine.cli.bisect import bisect
 from ulpine.cli.check import check
 from ulpine.cli.console import prepare_streams
@@ -34,4 +37,5 @@ def app() -> None:
 
 def main() -> None:
     prepare_streams()
+    os.environ.update({**THRIFT, **os.environ})
     app(prog_name="ulpine")

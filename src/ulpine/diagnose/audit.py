@@ -80,6 +80,7 @@ def audit(bench: Bench, model: Piece, observed: Iterable[tuple[Node, list[Value]
     graph = model.graph
     found = Audit(model, {name: typed(value) for name, value in model.operands.items()})
     chain = _Chain(found)
+    _keep_freed_memory()
     with ThreadPoolExecutor(1) as follower:
         steps = {}
         for index, (node, got) in enumerate(observed):
@@ -91,6 +92,14 @@ def audit(bench: Bench, model: Piece, observed: Iterable[tuple[Node, list[Value]
         found.results[node] = replace(found.results[node], accumulated_error=step.result())
     found.exact = {port.name: chain.values[port.name][0] for port in graph.outputs if port.name in chain.values}
     return found
+
+
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a block of nearly 32 MiB, it reuses all smaller ones instead of mapping them anew.
+
+    Each node makes and drops several arrays of a few megabytes, whose fresh pages would cost a quarter of the time.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
 
 
 def _judge(bench: Bench, found: Audit, node: Node, got: list[Value]) -> None:

@@ -66,7 +66,7 @@ class Comparison:
         """The largest error as a share of the largest exact magnitude."""
         if self.misshapen:
             return np.inf
-        largest = largest_distance(self.got, self.exact, self._range)
+        largest = worst(self.gap) if "gap" in vars(self) else largest_distance(self.got, self.exact, self._range)
         return largest / (magnitude(self.exact) or 1.0) if largest else 0.0
 
 

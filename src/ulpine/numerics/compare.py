@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 
 import numpy as np
@@ -46,7 +47,17 @@ def largest_distance(got: Array, exact: Array, largest: float = np.inf) -> float
         return worst(distance(got, exact, largest))
     got, exact = got.reshape(-1), exact.reshape(-1)
     blocks = (slice(start, start + _BLOCK) for start in range(0, got.size, _BLOCK))
-    return max((worst(distance(got[block], exact[block], largest)) for block in blocks), default=0.0)
+    return max((_largest_in_block(got[block], exact[block], largest) for block in blocks), default=0.0)
+
+
+def _largest_in_block(got: Array, exact: Array, largest: float) -> float:
+    if exact.dtype == np.float64 and is_float(got.dtype):
+        gap = got.astype(np.float64)
+        with np.errstate(invalid="ignore", over="ignore"):
+            gap -= exact
+        if math.isfinite(top := float(np.abs(gap, out=gap).max())):
+            return top
+    return worst(distance(got, exact, largest))
 
 
 def scores(gap: Array, allowance: Array | float) -> Array:

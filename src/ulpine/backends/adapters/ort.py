@@ -30,6 +30,7 @@ _QUANTISED_REMEDIES = (
     ("keep 8-bit products from saturating", "session.x64quantprecision"),
 )
 _RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
+_NO_SPINNING = {"session.force_spinning_stop": "1"}  # between runs, the cores are the judge's
 
 
 def import_onnxruntime() -> Any:
@@ -191,8 +192,8 @@ class OnnxRuntime(Adapter):
         )
 
     def _session(self, path: str) -> Any:
-        config = self._config if self._device == "cpu" else {_RECORD_ASSIGNMENT: "1", **self._config}
-        settings = session_options(self._ort, self._level, config)
+        config = _NO_SPINNING if self._device == "cpu" else {_RECORD_ASSIGNMENT: "1"}
+        settings = session_options(self._ort, self._level, {**config, **self._config})
         settings.log_severity_level = 4  # an error is raised as well as logged, and should be told once
         return self._open(self._ort, path, settings, self._device, self._options)
 

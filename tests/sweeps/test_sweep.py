@@ -54,8 +54,8 @@ def backend(monkeypatch):
     """Sweeps run in this process, on a backend that spoils the node called `planted`."""
     backend = faulty(named("planted"), scaled)
     monkeypatch.setattr(course, "LocalPool", InProcess)
-    for module in ("ulpine.api.checking", "ulpine.sweeps.jobs"):
-        monkeypatch.setattr(f"{module}.open_backend", lambda spec, timeout: backend)
+    monkeypatch.setattr(jobs, "_idle", {})
+    monkeypatch.setattr(jobs, "open_backend", lambda spec, timeout: backend)
     return backend
 
 
@@ -83,6 +83,30 @@ def test_a_bug_in_one_check_stops_no_other(backend, monkeypatch):
     report = swept()
     assert (verdicts(report)["faulty"], verdicts(report)["good"], report.exit_code) == ("undecided", "sound", 3)
     assert "ZeroDivisionError" in str(report)
+
+
+def test_a_backend_serves_many_models_but_none_after_a_fault(backend, monkeypatch):
+    starts = []
+    monkeypatch.setattr(jobs, "open_backend", lambda spec, timeout: starts.append(spec) or backend)
+    ulpine.sweep(["zoo/good.onnx", "zoo/deep"], "stepped")
+    assert len(starts) == 1
+    starts.clear()
+    ulpine.sweep(["zoo/faulty.onnx", "zoo/good.onnx"], "stepped")
+    assert len(starts) == 2
+
+
+def test_options_are_those_of_check(backend):
+    assert swept(show="y").results[2].views
+    with pytest.raises(TypeError, match="sede"):
+        swept(sede=1)
+    with pytest.raises(ulpine.UsageError, match="from a file"):
+        swept(inputs={"x": normal(2, 16)})
+
+
+def test_every_file_of_the_package_counts_as_its_source():
+    _, digests = ledger._build()
+    assert {"ulpine/web/static/player.js", "ulpine/sweeps/ledger.py"} <= set(digests)
+    assert not any(name.endswith(".pyc") for name in digests)
 
 
 def test_an_interrupted_sweep_resumes(backend):
@@ -117,6 +141,7 @@ def spoil_records(backend, monkeypatch):
     ("change", "options", "reused"),
     [
         (None, {}, 3),
+        (None, {"seed": 0, "allow": [], "shapes": {}}, 3),
         (None, {"fresh": True}, 0),
         (None, {"seed": 1}, 0),
         (None, {"allow": "bf16"}, 0),

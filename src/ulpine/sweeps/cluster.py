@@ -19,7 +19,7 @@ CLUSTER_LOST = "The connection to the Dask scheduler was lost; run the sweep aga
 class ClusterPool:
     """See `Pool`."""
 
-    shares_disk = False
+    is_local = False
 
     def __init__(self, address: str) -> None:
         if not address.strip():
@@ -27,7 +27,7 @@ class ClusterPool:
         try:
             from distributed import Client
         except ImportError as error:
-            raise UsageError("A cluster needs Dask; run `pip install 'ulpine[dask]'`.") from error
+            raise UsageError("A cluster needs Dask; run `pip install distributed`.") from error
         try:
             self._client = Client(address, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from ulpine.api.checking import allowed_kinds, listed, require_usable
+from ulpine.api.checking import allowed_kinds, check, listed, require_usable
 from ulpine.api.targets import require_folder
 from ulpine.backends import Identity, default_specs
 from ulpine.backends.spec import parse
@@ -26,12 +27,11 @@ from ulpine.sweeps.parcels import Files, Parcel
 from ulpine.sweeps.pools import LocalPool, Pool
 from ulpine.version import __version__
 
-if TYPE_CHECKING:
-    from ulpine.graph.sizes import Shapes
-
 T = TypeVar("T")
 AnyPath: TypeAlias = str | os.PathLike[str]
 
+_TENSOR_ROLES = ("inputs", "expected")
+_GIVEN_BY_JOB = ("on", "out", "progress", *_TENSOR_ROLES)
 _MOST_DEFAULT_JOBS = 4  # a check holds every tensor of its model, so memory runs out before cores do
 _GLANCE = 0.5  # seconds; Windows delivers Ctrl-C only between waits
 
@@ -40,21 +40,12 @@ def sweep(
     models: AnyPath | Sequence[AnyPath],
     on: str | Sequence[str] | None = None,
     *,
-    inputs: AnyPath | None = None,
-    expected: AnyPath | None = None,
-    shapes: Shapes | None = None,
-    seed: int = 0,
-    repeat: int = Options.repeat,
-    thorough: bool = False,
-    gradients: bool = False,
-    allow: str | Iterable[str] = (),
     out: AnyPath | None = None,
-    show: str | Iterable[str] = (),
-    timeout: float | None = None,
     progress: Progress | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
     fresh: bool = False,
+    **options: Any,
 ) -> Sweep:
     """Like `check`, for folders of models. A model that cannot be checked is `undecided`, and the rest go on.
 
@@ -64,34 +55,44 @@ def sweep(
         jobs: how many local processes check at once.
         scheduler: the address of a Dask scheduler, whose workers then do the checks.
         fresh: reuse no earlier result.
+        options: the other arguments of `check`. `inputs` and `expected` must be files.
     """
-    require_usable(seed, timeout, repeat)
-    options = {
-        "shapes": dict(shapes or {}),
-        "seed": seed,
-        "repeat": repeat,
-        "thorough": thorough,
-        "gradients": gradients,
-        "allow": sorted(allowed_kinds([allow] if isinstance(allow, str) else allow)),
-        "show": [show] if isinstance(show, str) else list(show),
-        "timeout": timeout,
-    }
+    settings = _settled(options)
     found = find_models(map(os.fspath, listed(models)))
     if not found:
         raise UsageError("There is no model to check; name at least one.")
-    given = {"inputs": inputs, "expected": expected}
-    shared = {role: Files.at(Path(path).expanduser()) for role, path in given.items() if path is not None}
+    shared = {role: _tensor_files(role, options[role]) for role in _TENSOR_ROLES if options.get(role) is not None}
     ledger = None if out is None else Ledger(require_folder(Path(out).expanduser()))
     specs = [str(parse(spec)) for spec in listed(on)]
     progress = progress or Options.progress
 
     progress("waiting for the workers", 0, 0)
     with closing(_open_pool(jobs, scheduler)) as pool:
-        backends = _survey(pool, specs, timeout)
-        course = _Course(pool, backends, options, ledger, fresh)
+        backends = _survey(pool, specs, settings["timeout"])
+        course = _Course(pool, backends, settings, ledger, fresh)
         for _ in course.run(found, shared):
             progress("checking models", len(course.results), len(found) * len(backends))
     return Sweep(tuple(course.results[model, spec] for model in found for spec in backends), course.reused)
+
+
+def _settled(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `check` that all jobs share. Each has one spelling, so that a sweep knows its earlier self."""
+    arguments = inspect.signature(check).bind_partial(**options)
+    arguments.apply_defaults()
+    settings = {name: value for name, value in arguments.kwargs.items() if name not in _GIVEN_BY_JOB}
+    require_usable(settings["seed"], settings["timeout"], settings["repeat"])
+    allow, show = (_words(settings[name]) for name in ("allow", "show"))
+    return settings | {"shapes": dict(settings["shapes"] or {}), "allow": sorted(allowed_kinds(allow)), "show": show}
+
+
+def _words(value: str | Iterable[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+def _tensor_files(role: str, path: object) -> Files:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"A sweep takes its {role} from a file, not from a {type(path).__name__}; save them as .npz.")
+    return Files.at(Path(path).expanduser())
 
 
 def _open_pool(jobs: int | None, scheduler: str | None) -> Pool:
@@ -120,7 +121,7 @@ def _survey(pool: Pool, specs: Sequence[str], timeout: float | None) -> dict[str
         specs = [spec for offer in offers.values() for spec in offer]
     survey = {}
     for spec in dict.fromkeys(specs):
-        identities = _ask_all(pool, places, identify, spec, timeout, __version__)
+        identities = _ask_all(pool, places, identify, spec, timeout, __version__, pool.is_local)
         able = list(identities) if len(identities) < len(places) else []
         survey[spec] = _Presence(frozenset(filter(None, identities.values())), able)
     return survey
@@ -184,16 +185,16 @@ class _Course:
             files = {"model": Files.of_model(name), **shared}
             if own_inputs and "inputs" not in files:
                 files["inputs"] = Files.at(own_inputs)
-            subject = _Subject(name, files, _stamps(files), fingerprint(files, self.options))
+            subject = _Subject(name, files, _stamps(files), fingerprint(files, self.options) if self.ledger else "")
             due = [spec for spec in self.backends if not self._recall(subject, spec)]
             sent: Mapping[str, Files | Parcel] = files
-            if due and not self.pool.shares_disk:
+            if due and not self.pool.is_local:
                 sent = {role: own.pack() for role, own in files.items()}
         except (UsageError, OSError, MemoryError) as error:
             self.results |= {(name, spec): unchecked(name, spec, reason(error)) for spec in self.backends}
             return
         for spec in due:
-            job = Job(name, spec, sent, self.options, wants_repros=self.ledger is not None)
+            job = Job(name, spec, sent, self.options, wants_repros=bool(self.ledger), keeps_backend=self.pool.is_local)
             self._running[self.pool.submit(self.backends[spec].places, perform, job)] = subject, spec
 
     def _recall(self, subject: _Subject, spec: str) -> bool:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ulpine.api.checking import check
-from ulpine.backends import Identity, open_backend
+from ulpine.backends import Backend, Identity, open_backend
 from ulpine.diagnose.findings import Finding, Result
 from ulpine.errors import BackendError, UlpineError, UsageError
 from ulpine.sweeps.parcels import Files, Parcel
 from ulpine.version import __version__
+
+# By spec and time limit. Starting a runtime takes far longer than checking a small model.
+_idle: dict[tuple[str, float | None], Backend] = {}
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Job:
     files: Mapping[str, Files | Parcel]  # by argument of `check`: model, inputs, expected
     options: Mapping[str, Any]  # its other arguments
     wants_repros: bool
+    keeps_backend: bool  # open, for the next job of the same process
     version: str = __version__
 
 
@@ -35,14 +39,17 @@ class Answer:
     repros: Mapping[str, Parcel] = field(default_factory=dict)  # by the path that a finding gives
 
 
-def identify(backend: str, timeout: float | None, version: str) -> Identity | None:
+def identify(spec: str, timeout: float | None, version: str, keeps_backend: bool) -> Identity | None:
     """None if the backend fails to start, which its checks will report. Raises `UsageError` if it is not there."""
     _require_version(version)
-    with closing(open_backend(backend, timeout=timeout)) as opened:
-        try:
-            return opened.identity()
-        except BackendError:
-            return None
+    with ExitStack() as ending, suppress(BackendError):
+        backend = ending.enter_context(closing(open_backend(spec, timeout=timeout)))
+        identity = backend.identity()
+        if keeps_backend:
+            _idle[spec, timeout] = backend
+            ending.pop_all()
+        return identity
+    return None
 
 
 def perform(job: Job) -> Answer:
@@ -54,12 +61,25 @@ def perform(job: Job) -> Answer:
             for role, files in job.files.items():
                 paths[role] = files.head if isinstance(files, Files) else files.unpack(Path(scratch, role))
             out = Path(scratch, "repros") if job.wants_repros else None
-            (result,) = check(on=job.backend, out=out, **paths, **job.options).results
+            result = _checked(job, out=out, **paths)
         except Exception as error:
             words = reason(error).replace(str(paths.get("model", job.model)), job.model)
             return Answer(unchecked(job.model, job.backend, words))
         repros = {finding.repro: Files.at(Path(finding.repro)).pack() for finding in result.findings if finding.repro}
         return Answer(replace(result, model=job.model), repros)
+
+
+def _checked(job: Job, **files: Any) -> Result:
+    """A backend that has gone wrong is not kept, so that one model's fault cannot be laid on the next."""
+    spec, timeout = job.backend, job.options["timeout"]
+    backend = _idle.pop((spec, timeout), None) or open_backend(spec, timeout=timeout)
+    with ExitStack() as ending:
+        ending.callback(backend.close)
+        (result,) = check(on=backend, **files, **job.options).results
+        if job.keeps_backend and result.verdict not in ("wrong", "undecided"):
+            _idle[spec, timeout] = backend
+            ending.pop_all()
+    return result
 
 
 def unchecked(model: str, backend: str, cause: str) -> Result:

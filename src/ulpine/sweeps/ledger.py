@@ -34,7 +34,8 @@ def fingerprint(files: Mapping[str, Files], options: Mapping[str, Any]) -> str:
 def _build() -> list[Any]:
     """The source counts too: in a checkout, the judge and the engine change while the version stays."""
     package = Path(__file__).parents[1]
-    sources = sorted(path.relative_to(package.parent).as_posix() for path in package.rglob("*.py"))
+    paths = (path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    sources = sorted(path.relative_to(package.parent).as_posix() for path in paths)
     return [__version__, Files(package, tuple(sources)).digests()]
 
 

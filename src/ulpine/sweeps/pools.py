@@ -23,7 +23,7 @@ _NO_LIMIT = 30 * 24 * 3600.0  # seconds; each run of a backend has a limit of it
 
 
 class Pool(Protocol):
-    shares_disk: bool
+    is_local: bool  # its processes see this disk, and end with the sweep
 
     def places(self) -> Sequence[str]:
         """The workers that may differ in their runtimes and devices. Waits until there is one."""
@@ -45,7 +45,7 @@ class LocalPool:
     the caller's script again.
     """
 
-    shares_disk = True
+    is_local = True
 
     def __init__(self, width: int) -> None:
         self._lanes = [_Lane() for _ in range(width)]

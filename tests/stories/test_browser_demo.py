@@ -1,7 +1,7 @@
 """An image classifier will not load in the browser, whose compiler rejects the constant that max pooling starts from.
 
-Printing nine fixed decimals cures that, and breaks the random numbers. The tuner fails where there is no home folder, and one
-backend cannot leave padding out of an average. No test in CI runs a browser.
+Printing nine fixed decimals cures that, and breaks the random numbers. The tuner fails where there is no home folder,
+and one backend cannot leave padding out of an average. No test in CI runs a browser.
 """
 
 from contextlib import closing

@@ -1,7 +1,7 @@
 """Someone writes a script that compares a CPU with a GPU on three vision transformers.
 
-It prints ranges, differences, the correlation, top-5 lists, counts of NaN, and whether further runs agree. To find the node that
-first makes a NaN, or to see a node's operands, they need a debug build.
+It prints ranges, differences, the correlation, top-5 lists, counts of NaN, and whether further runs agree. To find the
+node that first makes a NaN, or to see a node's operands, they need a debug build.
 """
 
 import itertools

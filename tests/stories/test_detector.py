@@ -1,7 +1,7 @@
 """A detector matches its PyTorch reference data on CPU backends, and not on one GPU.
 
-Its porter writes two programs, one for single layers and one for deep stacks. They report huge differences between healthy
-backends, cannot say whether anything is broken, and abort at a shader that does not compile.
+Its porter writes two programs, one for single layers and one for deep stacks. They report huge differences between
+healthy backends, cannot say whether anything is broken, and abort at a shader that does not compile.
 """
 
 import numpy as np

@@ -6,7 +6,7 @@ cannot tell whether the GPU is used at all.
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 import ulpine
 from tests.stories.support import ask

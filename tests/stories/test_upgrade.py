@@ -1,7 +1,7 @@
 """An upgrade of a GPU library breaks hundreds of tests, average pooling among them.
 
-Writes past a buffer's end now land on valid memory. The maintainer searches the library's history by hand for the first bad
-release. Afterwards the gradients of deformable convolution are still wrong, with fusion and without.
+Writes past a buffer's end now land on valid memory. The maintainer searches the library's history by hand for the first
+bad release. Afterwards the gradients of deformable convolution are still wrong, with fusion and without.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ import ulpine
 from benchmarks import planting
 from tests.doctor.test_driver import SWIFTSHADER
 from tests.stories.models import classifier
-from tests.stories.support import Gpu, alarms, ask, unwrapped
+from tests.stories.support import Gpu, alarms, ask, blamed, unwrapped
 from tests.support.backends import faulty, scaled
 from tests.support.graphs import model, normal
 
@@ -24,10 +24,11 @@ def test_the_doctor_says_what_a_driver_does_with_a_write_past_the_end(monkeypatc
 
 
 def test_a_pool_that_leaned_on_the_old_behaviour_is_named():
+    pooling = model("g (float[1,3,9,9] x) => (float[1,3,7,7] pool) { pool = AveragePool<kernel_shape=[3,3]>(x) }")
     with planting.dispatches(planting.unguarded)("AveragePool"):
-        checkup = ulpine.doctor(Gpu(), only="layers")
-    assert alarms(checkup) == {"AvgPool2d": "wrong"}
-    assert "only the last" in checkup.findings[0].cause
+        report = ulpine.check(pooling, Gpu())
+    assert blamed(report) == [("wrong", ["pool"])]
+    assert "only the last" in report.findings[0].cause
 
 
 def test_kernels_with_their_own_guards_are_right_on_such_a_driver(monkeypatch):

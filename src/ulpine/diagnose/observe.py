@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -17,14 +16,15 @@ from ulpine.diagnose.bench import Bench, Outputs
 from ulpine.errors import BackendError, NoReferenceError
 from ulpine.graph.cut import Piece, cut, expose, static_names, upstream, with_dequantisers
 from ulpine.graph.evaluate import call_of, declared_step, typed
+from ulpine.graph.forecast import forecast
 from ulpine.graph.model import Graph, Port
-from ulpine.graph.save import with_typed_outputs
 from ulpine.ops import prepare
 from ulpine.ops.node import Node
 from ulpine.ops.record import Value
 
 # A runtime holds all exposed tensors at once, so a model whose tensors exceed this is exposed a stage at a time.
 STAGE_BYTES = 2**27
+_WEIGHT_SHARE = 1 / 8  # weights count too, but less: the runtime has to hold all of them for the untouched run anyway
 
 
 class Observer:
@@ -48,10 +48,10 @@ class Observer:
     def nodes(self) -> Iterator[tuple[Node, list[Value]]]:
         """Each node with the backend's outputs for it. Raises `BackendError` if the model does not run at all."""
         prepare(self._model.graph.nodes)
-        seen: list[Outputs] = []
+        seen = [self._model.graph.weights]
         for nodes, future in self._stages:
             for outputs in seen:
-                _page_out(outputs)
+                _page_out(outputs.values())
             seen.append(future.result())
             for node in nodes:
                 yield node, [seen[-1].get(name) for name in node.outputs]
@@ -108,25 +108,39 @@ class Observer:
 
 
 def _stages(model: Piece) -> list[Sequence[Node]]:
-    """The nodes in runs whose tensors, as far as shape inference knows them, fit into a stage."""
-    graph = model.graph
-    sized = replace(model.with_operands({}).graph, outputs=tuple(map(Port, graph.producers)))
-    ports = {port.name: port for port in with_typed_outputs(sized).outputs}
+    """The nodes in runs whose tensors, as far as they can be foreseen, fit into a stage."""
+    graph, ports = model.graph, forecast(model.graph, model.feed)
+    sizes = {name: value.nbytes for name, value in model.feed.items() if isinstance(value, np.ndarray)}
     stages: list[list[Node]] = [[]]
-    total = 0
+    total = 0.0
     for node in graph.nodes:
         if total > STAGE_BYTES:
             stages.append([])
             total = 0
         stages[-1].append(node)
-        for port in map(ports.__getitem__, node.writes):
-            known = [size for size in port.shape or () if isinstance(size, int)]
-            total += math.prod(known) * (port.dtype or np.dtype(np.float32)).itemsize
+        guess = max((sizes.get(name, 0) for name in node.reads), default=0)  # as large as what it is made from
+        sizes.update((name, _size(ports.get(name), guess)) for name in node.writes)
+        total += sum(sizes[name] for name in node.writes)
+        total += _WEIGHT_SHARE * sum(graph.weights[name].nbytes for name in node.reads if name in graph.weights)
     return list(stages)
 
 
-def _page_out(outputs: Outputs) -> None:
+def _size(port: Port | None, guess: int) -> int:
+    if port is None or port.dtype is None or port.shape is None:
+        return guess
+    sizes = [size for size in port.shape if isinstance(size, int)]
+    known = math.prod(sizes) * port.dtype.itemsize
+    return known if len(sizes) == len(port.shape) else max(known, guess)
+
+
+def _page_out(values: Iterable[Value]) -> None:
     """Lets the system reclaim the memory of tensors that are mapped from a file. They can still be read."""
-    for mapping in {value.base for value in outputs.values() if isinstance(getattr(value, "base", None), mmap.mmap)}:
-        if hasattr(mmap, "MADV_DONTNEED"):  # Windows trims a process's mapped pages by itself
+    if hasattr(mmap, "MADV_DONTNEED"):  # Windows trims a process's mapped pages by itself
+        for mapping in filter(None, set(map(_mapping_of, values))):
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _mapping_of(value: Value) -> mmap.mmap | None:
+    while isinstance(value, np.ndarray):
+        value = value.base
+    return value if isinstance(value, mmap.mmap) and memoryview(value).readonly else None  # else changes would be lost

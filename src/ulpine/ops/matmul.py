@@ -10,13 +10,15 @@ import numpy as np
 from numpy.random import Generator
 
 from ulpine.numerics.compare import finite_part
-from ulpine.numerics.formats import Array, is_float
+from ulpine.numerics.formats import Array, is_float, widen
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.arguments import in_range
 from ulpine.ops.record import Call, Case, Result, operator
 from ulpine.ops.samples import FLOATS, normal, pick, size, sizes
 from ulpine.ops.summation import matmul, products
-from ulpine.ops.term import Term, concatenated, operand, optional_operand
+from ulpine.ops.term import Bound, Term, concatenated, operand, optional_operand
+
+VAST = 2**24  # elements
 
 
 def _matmul_cases(rng: Generator) -> Iterator[Case]:
@@ -32,7 +34,34 @@ def _matmul_cases(rng: Generator) -> Iterator[Case]:
 def matrix_multiply(call: Call) -> Result:
     if not is_float(call.values[0].dtype):
         return Result(call[0] @ call[1])
-    return matmul(operand(call, 0), operand(call, 1)).result()
+    if call.values[1].ndim != 2:
+        return matmul(operand(call, 0), operand(call, 1)).result()
+    return _by_columns(call, lambda columns: matmul(operand(call, 0), _second(call, columns)))
+
+
+def _second(call: Call, columns: slice) -> Term:
+    """Some columns of the second operand, of which no more than these is widened."""
+    whole = Term(call.values[1], operand=1).moved(_oriented(call, 1))
+    return whole.moved(lambda x: widen(x[..., columns]))
+
+
+def _by_columns(call: Call, product: Callable[[slice], Term]) -> Result:
+    """A product with a matrix. A vast one, such as a vocabulary, is never held in float64 as a whole."""
+    matrix = _oriented(call, 1)(call.values[1])
+    if matrix.size <= VAST:
+        return product(slice(None)).result()
+    step = max(VAST // 16 // len(matrix), 1)
+    blocks = [slice(start, start + step) for start in range(0, matrix.shape[-1], step)]
+
+    def joined(part: Callable[[Term], Bound]) -> Array:
+        parts = (np.broadcast_to(part(term), term.value.shape) for term in map(product, blocks))
+        return np.concatenate(list(parts), -1)
+
+    return Result(
+        joined(lambda term: term.value),
+        slack=lambda rounding: joined(lambda term: term.bound(rounding, ())),
+        spread=lambda errors: joined(lambda term: term.bound(None, errors)),
+    )
 
 
 def scaled_matmul(a: Term, b: Term, alpha: float, bias: Term | None = None) -> Term:
@@ -56,16 +85,18 @@ def _oriented(call: Call, index: int) -> Callable[[Array], Array]:
     return lambda x: x.swapaxes(-1, -2) if flipped else x
 
 
-def general_product(call: Call) -> Term:
-    a, b = (operand(call, index).moved(_oriented(call, index)) for index in (0, 1))
+def general_product(call: Call, columns: slice = slice(None)) -> Term:
+    a, b = operand(call, 0).moved(_oriented(call, 0)), _second(call, columns)
     bias, beta = optional_operand(call, 2), call.attr("beta", 1.0)
+    if bias and bias.value.shape[-1:] > (1,):
+        bias = bias[..., columns]
     return scaled_matmul(a, b, call.attr("alpha", 1.0), bias.scaled(beta) if bias and beta else None)
 
 
 @operator("Gemm", cases=gemm_cases, products=True)
 def gemm(call: Call) -> Result:
     if is_float(call.values[0].dtype):
-        return general_product(call).result()
+        return _by_columns(call, partial(general_product, call))
     alpha, beta = call.attr("alpha", 1.0), call.attr("beta", 1.0)
     y, c = _oriented(call, 0)(call[0]) @ _oriented(call, 1)(call[1]), call[2] if call.has(2) else 0
     return Result(y + c if alpha == beta == 1 else (alpha * y + beta * c).astype(y.dtype))

@@ -105,7 +105,10 @@ def flush_subnormals(call: Call) -> Call | None:
 
 def store_error(value: Array, format: Format) -> Array:
     """The most that one rounding to `format` moves each element."""
-    return np.asarray(format.u * np.maximum(finite_part(np.abs(value.astype(np.float64))), format.tiny))
+    error = np.asarray(finite_part(np.abs(value.astype(np.float64, copy=False))))
+    np.maximum(error, format.tiny, out=error)
+    error *= format.u
+    return error
 
 
 def is_small_whole(value: Array) -> bool:

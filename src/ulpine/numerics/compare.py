@@ -85,8 +85,9 @@ def magnitude(x: Array) -> float:
 
 
 def finite_part(x: Array) -> Array:
-    """`x` with zeros in place of NaN and infinities."""
-    return np.where(np.isfinite(x), x, 0)
+    """`x` with zeros in place of NaN and infinities; `x` itself if it has none."""
+    finite = np.isfinite(x)
+    return x if finite.all() else np.where(finite, x, 0)
 
 
 def pooled(squares: Array, exact: Array) -> Array:
@@ -98,12 +99,14 @@ def pooled(squares: Array, exact: Array) -> Array:
     if not squares.size:
         return squares
     lines = [squares.mean(axis, keepdims=True) for axis, size in enumerate(squares.shape) if size >= _LONG_AXIS]
-    sizes = finite_part(np.abs(exact.astype(np.float64)))
-    ranks = np.frexp(sizes)[1].ravel() - _LOWEST_EXPONENT
-    counted = sizes.ravel() > 0  # an exact zero says nothing of the size of what was summed
-    totals = np.bincount(ranks[counted], squares.ravel()[counted], ranks.max() + _PEERS + 1).cumsum()
-    counts = np.bincount(ranks[counted], minlength=len(totals)).cumsum()
-    peers = np.where(counted, (totals / np.maximum(counts, 1))[ranks + _PEERS], squares.mean()).reshape(squares.shape)
+    sizes = finite_part(np.asarray(exact, np.float64))
+    ranks = np.subtract(np.frexp(sizes)[1].ravel(), _LOWEST_EXPONENT, dtype=np.intp)  # from 1 up
+    ranks[sizes.ravel() == 0] = 0  # an exact zero says nothing of the size of what was summed
+    totals, counts = (np.bincount(ranks, weights, ranks.max() + _PEERS + 1) for weights in (squares.ravel(), None))
+    totals[0] = counts[0] = 0
+    means = (totals.cumsum() / np.maximum(counts.cumsum(), 1))[_PEERS:]
+    means[0] = squares.mean()
+    peers = means[ranks].reshape(squares.shape)
     return np.asarray(np.sqrt(reduce(np.minimum, lines, peers)))
 
 

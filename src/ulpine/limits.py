@@ -20,18 +20,23 @@ def _liftable(limit: int) -> int:
 MOST_GIVEN_ELEMENTS = _liftable(2**28)
 # Of a node's result: 8 GiB in float64. The logits of a language model over 4,096 tokens fit.
 MOST_ELEMENTS = _liftable(2**30)
-# Of what is unpacked or copied: an archive's members, or the constants of functions at all their calls.
-MOST_BYTES = _liftable(2**32)
-# Of a loop, with those of the loops in it. This is well past any decoder's length.
+# That an archive unpacks to, or that external weights take beyond the size of their files by sharing bytes.
+MOST_UNPACKED_BYTES = _liftable(2**32)
+# Of one Loop. This is well past any decoder's length.
 MOST_TRIPS = _liftable(20_000)
-# Functions that call each other can describe exponentially many.
+# Of a Loop or a Scan, times those of the loops around it.
+MOST_NESTED_TRIPS = _liftable(1_000_000)
+# Functions that call each other can describe exponentially many nodes, and copies of their constants.
 MOST_NODES = _liftable(1_000_000)
+MOST_INLINED_BYTES = _liftable(2**30)
 # Of subgraphs and function calls inside one another. Protocol buffers cannot be read beyond about 30.
 MOST_DEPTH = 24
 # Of a tensor that Ulpine makes. NumPy ends at 64, and some of its functions at 32.
 MOST_AXES = 32
 
 
-def past_limit(fact: str, limit: int, remedy: str) -> UsageError:
+def past_limit(fact: str, limit: int, unit: str, remedy: str) -> UsageError:
     """The error for one of the limits that can be lifted."""
-    return UsageError(f"{fact}, past Ulpine's limit of {limit:,}; {remedy}, or set {_SWITCH}=1 if you trust the file.")
+    return UsageError(
+        f"{fact}, past Ulpine's limit of {limit:,} {unit}; {remedy}, or set {_SWITCH}=1 if you trust the file."
+    )

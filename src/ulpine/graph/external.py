@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ulpine import limits
 from ulpine.errors import UsageError
 from ulpine.graph.files import is_lfs_pointer
-from ulpine.graph.functions import nested_nodes
+from ulpine.graph.parts import inner_tensors
 from ulpine.graph.tensors import is_narrow
 from ulpine.numerics.formats import Array
 
@@ -21,20 +23,13 @@ def is_external(tensor: onnx.TensorProto) -> bool:
     return tensor.data_location == onnx.TensorProto.EXTERNAL
 
 
-def inner_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Every tensor of the model but the dense weights of its main graph."""
-    sparse = list(model.graph.sparse_initializer)
-    for node in nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]):
-        for attr in node.attribute:
-            yield from (attr.t, *attr.tensors, *attr.g.initializer)
-            sparse += [attr.sparse_tensor, *attr.g.sparse_initializer]
-    for tensor in sparse:
-        yield from (tensor.values, tensor.indices)
+def external_tensors(model: onnx.ModelProto) -> tuple[list[onnx.TensorProto], list[onnx.TensorProto]]:
+    """Those that are weights of the main graph, and all others."""
+    return list(filter(is_external, model.graph.initializer)), list(filter(is_external, inner_tensors(model)))
 
 
-def locations(model: onnx.ModelProto) -> list[str]:
-    """The data files that the model names, each as a relative path that stays below the model's folder."""
-    tensors = filter(is_external, (*model.graph.initializer, *inner_tensors(model)))
+def locations(tensors: Iterable[onnx.TensorProto]) -> list[str]:
+    """The data files that external tensors name, each as a relative path that stays below the model's folder."""
     names = list(dict.fromkeys(_fields(tensor).get("location", "") for tensor in tensors))
     for name in names:
         path = PureWindowsPath(name)  # knows both separators, and drives
@@ -57,12 +52,17 @@ def decoded(tensor: onnx.TensorProto, data: Array | None) -> Array:
 class DataFiles:
     """The data files of one model, mapped into memory, so that only the parts in use are read."""
 
-    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
-        self.paths = {name: folder / name for name in locations(model)}
+    def __init__(self, tensors: Sequence[onnx.TensorProto], folder: Path) -> None:
+        self.paths = {name: folder / name for name in locations(tensors)}
         self._contents = {name: _map(name, folder) for name in self.paths}
+        held = sum(content.size for content in self._contents.values())
+        shared = sum(self._bytes(tensor).size for tensor in tensors) - held
+        if shared > limits.MOST_UNPACKED_BYTES:
+            fact = f"The model's weights take {shared:,} bytes more than its data files hold"
+            raise limits.past_limit(fact, limits.MOST_UNPACKED_BYTES, "bytes", "export it again")
 
     def read(self, tensor: onnx.TensorProto) -> Array:
-        return decoded(tensor, self._bytes(tensor) if is_external(tensor) else None)
+        return decoded(tensor, self._bytes(tensor))
 
     def embed(self, tensor: onnx.TensorProto) -> None:
         """Moves the tensor's data into its message."""
@@ -83,7 +83,10 @@ class DataFiles:
 
 
 def _fields(tensor: onnx.TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    if len(fields) < len(tensor.external_data):  # a runtime might follow another entry than the one that was checked
+        raise UsageError(f"The tensor {tensor.name!r} says twice where its data lies; export the model again.")
+    return fields
 
 
 def _outside(name: str) -> UsageError:
@@ -98,7 +101,11 @@ def _map(name: str, folder: Path) -> Array:
     if not any(path.is_relative_to(root) for root in _roots(folder.resolve())):
         raise _outside(name)
     if not path.is_file():
-        raise UsageError(f"The model keeps weights in {name!r}, which is missing; put that file in {folder}.")
+        raise UsageError(
+            f"The model keeps weights in {name!r}, which is missing; put that file in {folder.absolute()}."
+        )
+    if not os.access(path, os.R_OK):
+        raise UsageError(f"The model's data file {name!r} cannot be read; check its permissions.")
     if is_lfs_pointer(path):
         raise UsageError(f"The model's data file {name!r} is only a Git LFS pointer; fetch it with `git lfs pull`.")
     if not path.stat().st_size:

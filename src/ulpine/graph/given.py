@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +14,7 @@ from ulpine.graph.model import Graph, Port
 from ulpine.graph.tensors import is_narrow, read_tensors
 from ulpine.numerics.formats import Array, DType, is_float
 from ulpine.ops.record import Value
+from ulpine.paths import user_path
 
 # A file or folder; tensors by name; tensors in the model's order; or the first tensor alone.
 Given: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | Array
@@ -70,7 +70,7 @@ def _match(given: Given, role: str, ports: Sequence[Port], others: Sequence[Port
     names = [port.name for port in ports]
     origin, holder = "given", f"the {role}s given"
     if isinstance(given, str | os.PathLike):
-        path = Path(given).expanduser()
+        path = user_path(given)
         origin, holder = f"read from {path.name}", str(path)
         given = read_tensors(path, role, names)
 
@@ -107,6 +107,9 @@ def _fit_input(port: Port, fitted: Fitted) -> Fitted:
             f"The input {port.name!r} has shape {shape_text(fitted.value.shape)}; "
             f"give it the shape that the model takes, {shape_text(port.shape or ())}."
         )
+    # A backend is right to make NaN of NaN, so `sound` says little of such inputs.
+    if arranged.value.dtype.kind == "f" and (count := np.count_nonzero(np.isnan(arranged.value))):
+        return Fitted(arranged.value, (*arranged.story, f"{count:,} of {arranged.value.size:,} are NaN"))
     return arranged
 
 

@@ -10,10 +10,11 @@ import ml_dtypes
 import numpy as np
 from onnx import TypeProto, helper
 
+from ulpine import limits
 from ulpine.errors import UsageError
+from ulpine.graph.forecast import forecast
 from ulpine.graph.given import Given, fit_inputs, shape_text
 from ulpine.graph.model import Graph, Port
-from ulpine.graph.proto import MAX_ELEMENTS
 from ulpine.graph.sizes import Shape, Shapes, choose_shapes, new_tokens, past_tokens
 from ulpine.graph.uses import Use, table_rows, uses_of
 from ulpine.numerics.formats import Array, DType, is_float
@@ -35,10 +36,14 @@ _WORDS = ("red", "green", "blue", "fox", "river", "stone")
 def make_feed(
     graph: Graph, given: Given | None = None, shapes: Shapes | None = None, seed: int = 0
 ) -> tuple[dict[str, Value], tuple[str, ...]]:
-    """A value for every input, and for each a phrase that says where it came from."""
+    """A value for every input, and for each a phrase that says where it came from.
+
+    Raises `UsageError` if the feed, or what the graph would make of it, is past a limit.
+    """
     fitted = {} if given is None else fit_inputs(graph, given)
     known = {p.name: fitted[p.name].value.shape for p in graph.inputs if p.name in fitted and p.container is None}
     chosen = choose_shapes(graph, known, shapes or {})
+    _require_modest({name: shape for name, shape in chosen.items() if name not in fitted})
     feed, phrases = {}, []
     # Each input has a stream of its own, so that giving one leaves the others as they were.
     streams = np.random.default_rng(seed).spawn(len(graph.inputs))
@@ -51,6 +56,7 @@ def make_feed(
         form = f" {value.dtype.name}{shape_text(value.shape)}" if isinstance(value, np.ndarray) else ""
         feed[port.name] = value
         phrases.append(f"{port.name}{form}: {story}")
+    forecast(graph, feed)
     return feed, tuple(phrases)
 
 
@@ -59,7 +65,7 @@ def _make(graph: Graph, port: Port, shapes: Mapping[str, Shape], rng: np.random.
         return _make_container(port.name, port.container, rng)
     if port.dtype is None:
         raise UsageError(f"The model does not give the type of its input {port.name!r}; pass it with --inputs.")
-    shape = _within_limit(port.name, shapes[port.name])
+    shape = shapes[port.name]
     uses = uses_of(graph, port.name, reshaped=True)
     name = port.name.lower()
     rows = table_rows(uses)
@@ -78,13 +84,18 @@ def _make(graph: Graph, port: Port, shapes: Mapping[str, Shape], rng: np.random.
     return np.asarray(values).astype(port.dtype, order="C"), how
 
 
-def _within_limit(name: str, shape: Shape) -> Shape:
-    if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
-        raise UsageError(
-            f"The input {name!r} of shape {shape_text(shape)} is past Ulpine's limit of {MAX_ELEMENTS:,} elements; "
-            "use a smaller one."
-        )
-    return shape
+def _require_modest(shapes: Mapping[str, Shape]) -> None:
+    """The inputs to make, which count together."""
+    total = 0
+    for name, shape in shapes.items():
+        if len(shape) > limits.MOST_AXES:
+            raise UsageError(
+                f"The input {name!r} has {len(shape)} axes, past Ulpine's limit of {limits.MOST_AXES}; use fewer."
+            )
+        total += math.prod(size or 1 for size in shape)
+        if total > limits.MOST_GIVEN_ELEMENTS:
+            fact = f"The input {name!r} of shape {shape_text(shape)} makes the inputs too large"
+            raise limits.past_limit(fact, limits.MOST_GIVEN_ELEMENTS, "elements", "use a smaller one")
 
 
 def _mask(shape: Shape, is_padded: bool) -> tuple[Array, str]:
@@ -126,8 +137,8 @@ def _integers(
     if re.fullmatch("sr|sampl(e|ing)_rate", name):
         return np.full(shape, 16_000), "16 kHz"
     # Bytes are pixels or quantised values. Wider integers are counts, and may be divisors.
-    limits = ml_dtypes.iinfo(dtype)
-    low, high = (int(limits.min), int(limits.max)) if dtype.itemsize == 1 else (1, 9)
+    info = ml_dtypes.iinfo(dtype)
+    low, high = (int(info.min), int(info.max)) if dtype.itemsize == 1 else (1, 9)
     return rng.integers(low, high, shape, endpoint=True), f"integers from {low} to {high}"
 
 
@@ -135,11 +146,12 @@ def _make_container(name: str, kind: TypeProto, rng: np.random.Generator) -> tup
     match kind.WhichOneof("value"):
         case "optional_type":
             return _make_container(name, kind.optional_type.elem_type, rng)
-        case "sequence_type":
+        case "sequence_type" if kind.sequence_type.elem_type.HasField("tensor_type"):
             elements = [_make_container(name, kind.sequence_type.elem_type, rng)[0] for _ in range(3)]
             return elements, "a sequence of 3"
-        case "tensor_type" if kind.tensor_type.elem_type:
-            shape = _within_limit(name, tuple(max(axis.dim_value, 0) or 2 for axis in kind.tensor_type.shape.dim))
+        case "tensor_type" if kind.tensor_type.elem_type in helper.get_all_tensor_dtypes():
+            shape = tuple(max(axis.dim_value, 0) or 2 for axis in kind.tensor_type.shape.dim)
+            _require_modest({name: shape})
             dtype = helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)
             return rng.uniform(1, 9, shape).astype(dtype), "from 1 to 9"
     raise UsageError(f"Ulpine cannot make a value of the type of the input {name!r}; pass one to ulpine.check.")

@@ -16,18 +16,20 @@ from google.protobuf.message import DecodeError
 
 from ulpine.errors import UsageError
 from ulpine.graph import hub
-from ulpine.graph.external import DataFiles, decoded, inner_tensors, is_external, locations
-from ulpine.graph.files import require_file
+from ulpine.graph.external import DataFiles, decoded, external_tensors, is_external, locations
+from ulpine.graph.files import OPENING_BYTES, first_line, not_a_model, require_file
 from ulpine.graph.model import Graph
+from ulpine.graph.parts import too_deep
 from ulpine.graph.proto import from_proto
 from ulpine.graph.skim import Skimmed, skim
 from ulpine.numerics.formats import Array
+from ulpine.paths import user_path
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | bytes
 
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
 _IR_VERSION_TAG = b"\x08"  # the first byte of a model, as every known exporter writes it
-_CHECKPOINT_MAGICS = (b"PK\x03\x04", b"\x80\x02")  # a zip archive, a pickle
+_NONSENSE = (ValueError, TypeError, LookupError, RuntimeError, OSError, DecodeError, onnx.checker.ValidationError)
 
 
 def load_model(source: ModelSource) -> Graph:
@@ -39,37 +41,46 @@ def load_model(source: ModelSource) -> Graph:
     subject = "The model"
     with _malformed(subject):
         skimmed = _parse(io.BytesIO(source), subject) if isinstance(source, bytes) else Skimmed(source)
-        if locations(skimmed.model):
+        if any(external_tensors(skimmed.model)):
             raise UsageError("The model keeps its weights in other files; pass its path, so that they can be found.")
         return _validated(from_proto(skimmed.model, lambda tensor: decoded(tensor, skimmed.raw_data(tensor))), subject)
 
 
 def files_of(name: str) -> tuple[Path, list[str]]:
     """A model's file, and the names of its data files, which lie below its folder."""
-    path, _, files = _open(name)
+    path, _, files, _ = _open(name)
     return path, list(files.paths)
 
 
-def _open(name: str) -> tuple[Path, Skimmed, DataFiles]:
-    is_remote = name.startswith(hub.SCHEME)
-    path = hub.download(name) if is_remote else Path(name).expanduser()
+def model_path(name: str) -> Path:
+    """The file that a path or an `hf://` address names, fetched if need be."""
+    if not name:
+        raise UsageError("The model's name is empty; name a file.")
+    path = hub.download(name) if name.startswith(hub.SCHEME) else user_path(name)
     require_file(path)
+    return path
+
+
+def _open(name: str) -> tuple[Path, Skimmed, DataFiles, list[onnx.TensorProto]]:
+    """The last of these are the external tensors that are not weights of the main graph."""
+    path = model_path(name)
     with _malformed(name), path.open("rb") as file:
         skimmed = _parse(file, name)
-        for location in locations(skimmed.model) if is_remote else ():
+        weights, inner = external_tensors(skimmed.model)
+        for location in locations(weights + inner) if name.startswith(hub.SCHEME) else ():
             hub.download(hub.sibling(name, location))
-        return path, skimmed, DataFiles(skimmed.model, path.parent)
+        return path, skimmed, DataFiles(weights + inner, path.parent), inner
 
 
 def _load_file(name: str) -> Graph:
-    path, skimmed, files = _open(name)
+    path, skimmed, files, inner = _open(name)
     model = skimmed.model
 
     def read(tensor: onnx.TensorProto) -> Array:
         return files.read(tensor) if is_external(tensor) else decoded(tensor, skimmed.raw_data(tensor))
 
     with _malformed(name):
-        for tensor in filter(is_external, inner_tensors(model)):
+        for tensor in inner:
             files.embed(tensor)
         graph = _validated(from_proto(model, read), name)
     # Runtimes refuse data files that are links, as those of the Hugging Face cache are.
@@ -82,27 +93,23 @@ def _malformed(subject: str) -> Iterator[None]:
     """onnx and NumPy report a message that parses but makes no sense with errors of many types."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, RuntimeError, OSError, onnx.checker.ValidationError) as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UsageError(f"{subject} is damaged ({reason}); export or download it again.") from error
+    except _NONSENSE as error:
+        raise UsageError(f"{subject} is damaged ({first_line(error)}); export or download it again.") from error
 
 
 def _parse(file: BinaryIO, subject: str) -> Skimmed:
-    opening = file.read(4)
-    if opening.startswith(_CHECKPOINT_MAGICS):
-        raise UsageError(
-            f"{subject} is an archive or a PyTorch checkpoint, not an ONNX model; export it to ONNX first."
-        )
+    opening = file.read(OPENING_BYTES)
     try:
         skimmed = skim(file)
         model = skimmed.model
         if model.HasField("graph") and (model.opset_import or 0 < model.ir_version < 3):
             return skimmed
-    except DecodeError:
-        pass
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise too_deep() from None
     if opening.startswith(_IR_VERSION_TAG):
         raise UsageError(f"{subject} is truncated or damaged; export or download it again.")
-    raise UsageError(f"{subject} is not an ONNX model; name a .onnx file.")
+    raise not_a_model(subject, opening)
 
 
 def _validated(graph: Graph, subject: str) -> Graph:

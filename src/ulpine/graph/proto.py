@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,9 +16,6 @@ from ulpine.graph.functions import inlined_nodes
 from ulpine.graph.model import Graph, Port
 from ulpine.numerics.formats import Array
 from ulpine.ops.node import Node
-
-# The most elements of a tensor that is made from a mere description of its size: 2 GiB of float64.
-MAX_ELEMENTS = 2**28
 
 
 def from_proto(model: onnx.ModelProto, read: Callable[[onnx.TensorProto], Array] = numpy_helper.to_array) -> Graph:
@@ -155,11 +151,6 @@ def _attribute(attr: AttributeProto, opsets: Mapping[str, int], ir_version: int)
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> Array:
-    if math.prod(sparse.dims) > MAX_ELEMENTS:
-        raise UsageError(
-            f"The sparse tensor {sparse.values.name!r} stands for more than {MAX_ELEMENTS:,} elements, "
-            "which is Ulpine's limit; check a smaller model."
-        )
     values = numpy_helper.to_array(sparse.values)
     indices = numpy_helper.to_array(sparse.indices)
     dense = np.zeros(tuple(sparse.dims), values.dtype)

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import re
 import zipfile
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import IO, BinaryIO, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from ulpine import limits
 from ulpine.errors import UsageError
-from ulpine.graph.files import require_file, starts_with
-from ulpine.graph.proto import MAX_ELEMENTS
+from ulpine.graph.files import first_line, require_file, require_modest, starts_with
 from ulpine.numerics.formats import Array, DType
 
 # By name, or by position.
 Tensors: TypeAlias = dict[str, Array] | list[Array]
 
 _ZIP_MAGIC = b"PK\x03\x04"
-_MAX_UNPACKED = 4 << 30  # bytes
 SAFETENSORS_TYPES = {
     "F64": "float64",
     "F32": "float32",
@@ -45,22 +45,23 @@ def read_tensors(path: Path, role: str, names: Collection[str]) -> Tensors:
     require_file(path)
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
-        raise UsageError(f"{path} is not a kind of tensor file that Ulpine reads; use one of {', '.join(_READERS)}.")
+        raise UsageError(
+            f"{path} is not a kind of tensor file that Ulpine reads; use one of {', '.join(_READERS)}, "
+            "as from numpy.savez(path, NAME=array)."
+        )
     try:
         _refuse_huge_archive(path)
         tensors = reader(path)
-    except UsageError:
+    except (UsageError, MemoryError):
         raise
     except Exception as error:  # each format's library has errors of its own, and leaks those of zlib, zip and pickle
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise UsageError(f"{path} cannot be read as a {path.suffix} file ({reason}); save it again.") from error
-    values = tensors.values() if isinstance(tensors, dict) else tensors
-    if not values:
-        raise UsageError(f"{path} holds no tensors; save it again.")
-    if any(value.size > MAX_ELEMENTS for value in values):
         raise UsageError(
-            f"{path} holds a tensor of more than {MAX_ELEMENTS:,} elements, Ulpine's limit; use less data."
-        )
+            f"{path} cannot be read as a {path.suffix} file ({first_line(error)}); save or copy it again."
+        ) from error
+    if not tensors:
+        raise UsageError(f"{path} holds no tensors in the format of its ending; save it again.")
+    for value in tensors.values() if isinstance(tensors, dict) else tensors:
+        require_modest(path, value.shape)
     return tensors
 
 
@@ -87,10 +88,14 @@ def is_narrow(dtype: DType) -> bool:
 def _refuse_huge_archive(path: Path) -> None:
     if starts_with(path, _ZIP_MAGIC):
         with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > _MAX_UNPACKED:
-                raise UsageError(
-                    f"{path} unpacks to more than {_MAX_UNPACKED >> 30} GiB, Ulpine's limit; use less data."
-                )
+            _require_unpackable(path, sum(member.file_size for member in archive.infolist()))
+
+
+def _require_unpackable(path: Path, size: int) -> None:
+    if size > limits.MOST_UNPACKED_BYTES:
+        raise limits.past_limit(
+            f"{path} unpacks to {size:,} bytes", limits.MOST_UNPACKED_BYTES, "bytes", "use less data"
+        )
 
 
 def _read_folder(folder: Path, role: str, names: Collection[str]) -> Tensors:
@@ -109,23 +114,38 @@ def _read_folder(folder: Path, role: str, names: Collection[str]) -> Tensors:
 
 
 def _read_numpy(path: Path) -> Tensors:
-    if not starts_with(path, _ZIP_MAGIC) and not starts_with(path, np.lib.format.MAGIC_PREFIX):
-        raise UsageError(f"{path} is not a NumPy file; save it with numpy.savez(path, NAME=array).")
-    try:
+    if starts_with(path, np.lib.format.MAGIC_PREFIX):
         with path.open("rb") as file:
-            content = np.load(file, allow_pickle=False)
-            if isinstance(content, np.ndarray):
-                return [content]
-            # Archives made by a Mac's Finder hold more than arrays.
-            arrays = {name: value for name, value in content.items() if isinstance(value, np.ndarray)}
-    except ValueError as error:
-        if "allow_pickle" not in str(error):
-            raise
-        raise UsageError(
-            f"{path} holds pickled Python objects, which Ulpine never loads; save it with numpy.savez(path, **arrays)."
-        ) from error
+            return [_read_array(file, path)]
+    if not starts_with(path, _ZIP_MAGIC):
+        raise UsageError(f"{path} is not a NumPy file; save it with numpy.savez(path, NAME=array).")
+    arrays = {}
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                # Archives made by a Mac's Finder hold more than arrays.
+                if member.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+                    arrays[name.removesuffix(".npy")] = _read_array(member, path)
     positional = [f"arr_{index}" for index in range(len(arrays))]
     return [arrays[key] for key in positional] if set(arrays) == set(positional) else arrays
+
+
+def _read_array(file: IO[bytes], path: Path) -> Array:
+    """The header is read first, since NumPy sets aside whatever it claims."""
+    npy = np.lib.format
+    file.seek(0)
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if dtype.hasobject:
+        raise UsageError(
+            f"{path} holds pickled Python objects, such as a dict, which Ulpine never loads; "
+            "save plain arrays of numbers or `str` with numpy.savez(path, **arrays)."
+        )
+    require_modest(path, shape)
+    _require_unpackable(path, math.prod(shape) * dtype.itemsize)
+    file.seek(0)
+    array: Array = npy.read_array(file)
+    return array
 
 
 def _read_safetensors(path: Path) -> Tensors:
@@ -141,6 +161,7 @@ def _read_proto(path: Path) -> Tensors:
     tensor = onnx.TensorProto.FromString(path.read_bytes())
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise UsageError(f"{path} only points to data in another file; save the tensor itself.")
+    require_modest(path, tensor.dims)
     value = numpy_helper.to_array(tensor)
     return {tensor.name: value} if tensor.name else [value]
 

@@ -7,13 +7,14 @@ import pickle
 import pickletools
 import zipfile
 from collections import OrderedDict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ulpine.errors import UsageError
+from ulpine.graph.files import require_modest
 from ulpine.numerics.formats import Array
 
 _STORAGES = {
@@ -66,9 +67,9 @@ class _TensorUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         match module, name:
             case "collections", "OrderedDict":
-                return OrderedDict
+                return lambda: OrderedDict()  # PyTorch fills it afterwards; an argument could be endless
             case "torch._utils", "_rebuild_tensor_v2":
-                return _view
+                return partial(_view, self._path)
             case "torch._utils", "_rebuild_parameter":
                 return lambda tensor, *_: tensor
             case "torch", storage if storage in _STORAGES:
@@ -83,6 +84,7 @@ class _TensorUnpickler(pickle.Unpickler):
 
 
 def _view(
+    path: Path,
     storage: Array,
     offset: int,
     shape: tuple[int, ...],
@@ -91,6 +93,7 @@ def _view(
     _hooks: object = None,
     pending: dict[str, bool] | None = None,  # operations that PyTorch has noted but not yet applied
 ) -> Array:
+    require_modest(path, shape)  # with strides of 0, one stored element stands for any number
     size = storage.itemsize
     steps = [stride * size for stride in strides]
     # This constructor refuses a view that leaves its buffer.

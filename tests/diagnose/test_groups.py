@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from tests.support import backends
-from tests.support.backends import Stepped, editing, faulty, fused, named
+from tests.support.backends import Stepped, editing, faulty, fused, named, narrow_step
 from tests.support.graphs import graph, normal
 from tests.support.judging import OPENVINO, around, blamed, convnet, judge
 from ulpine.errors import BackendError
 from ulpine.graph.evaluate import declared_step
 from ulpine.graph.model import Port
+from ulpine.numerics.formats import BFLOAT16
 
 
 def deep(blocks):
@@ -181,3 +182,25 @@ def test_a_quantiser_that_flips_at_a_tie_raises_no_alarm(real):
     result = judge(graph(text, s=np.float32(3e-4), z=np.int16(0), **weights), real("onnxruntime"))
     assert result.verdict == "sound"
     assert result.outputs[0].max_rel > 1e-5  # some did flip
+
+
+def test_a_thorough_check_finds_a_faulty_fusion_under_far_larger_values():
+    text = (
+        "g (float[20,24] x) => (float[20,24] y) { u = MatMul(x, big)\n m = MatMul(x, w)\n t = Tanh(m)\n y = Add(u, t) }"
+    )
+    model = graph(text, big=normal(24, 24, seed=1) * 1e4, w=normal(24, 24) / 5)
+    assert blamed(judge(model, faulty(fused("m", "t"), backends.scaled), thorough=True)) == [["m", "t"]]
+
+
+def test_a_faulty_fusion_is_found_under_bf16_by_the_bulk_of_its_error():
+    def off_by(factor):
+        edit = editing(lambda y: BFLOAT16.round(y * np.float32(factor)))
+        return faulty(fused("x3", "m3"), edit, narrow_step(BFLOAT16))
+
+    def chained(i):
+        return f"m{i} = MatMul(x{i}, w)\n x{i + 1} = Relu(m{i})"
+
+    lines = " ".join(map(chained, range(12)))
+    model = graph(f"g (float[20,24] x0) => (float[20,24] x12) {{ {lines} }}", w=normal(24, 24) / 3.5)
+    assert blamed(judge(model, off_by(1.05))) == [["x3", "m3"]]
+    assert blamed(judge(model, off_by(1.004))) == []

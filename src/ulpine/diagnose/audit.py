@@ -37,6 +37,7 @@ class Audit:
     opaque: set[Node] = field(default_factory=set)  # no reference run can pass through these: unknown, random or open
     draws: set[Node] = field(default_factory=set)  # the random ones
     saturated: set[Node] = field(default_factory=set)  # stand-ins for infinity that the backend holds in 32 bits
+    cleared: set[Node] = field(default_factory=set)  # sound, though beyond their allowance on their own operands
     withheld: set[str] = field(default_factory=set)  # tensors that the backend did not deliver
 
     @property
@@ -64,6 +65,11 @@ class Audit:
     def amend(self, node: Node, status: Status, note: str = "", ruling: Ruling = ()) -> None:
         result = replace(self.results[node], status=status, note=note)
         self.results[node] = replace(result, score=max(c.score for c in ruling)) if ruling else result
+
+    def clear(self, node: Node, reason: str, ruling: Ruling = ()) -> None:
+        """Records that a suspect is innocent."""
+        self.cleared.add(node)
+        self.amend(node, "sound", reason, ruling)
 
     def enter(self, node: Node, standing: Standing) -> None:
         """Records a node that is not a suspect."""

@@ -10,7 +10,8 @@ import numpy as np
 
 from ulpine.diagnose.audit import Audit, relative_error
 from ulpine.diagnose.bench import Bench, Failure, lone_call
-from ulpine.diagnose.excuses import excuse
+from ulpine.diagnose.draws import draw_fault
+from ulpine.diagnose.excuses import Excuse, excuse
 from ulpine.diagnose.explain import describe, explain
 from ulpine.diagnose.faults import Fault, count
 from ulpine.diagnose.options import Progress
@@ -52,7 +53,7 @@ def _settle(bench: Bench, audit: Audit, node: Node, guilty: set[Node], confirmed
     if _saturates_harmlessly(audit, node):
         audit.saturated.add(node)
         audit.results[node] = replace(audit.results[node], score=None, own_error=None, accumulated_error=None)
-        audit.amend(node, "sound", "held in 32 bits, which changes nothing in the nodes that use it")
+        audit.clear(node, "held in 32 bits, which changes nothing in the nodes that use it")
         return True
     piece = audit.cut([node])
     if node.has_bodies:  # its bodies round too: only an envelope can tell
@@ -61,7 +62,7 @@ def _settle(bench: Bench, audit: Audit, node: Node, guilty: set[Node], confirmed
             return False
         try:
             if not bench.is_wrong(piece, dict(zip(node.outputs, audit.got(node), strict=True))):
-                audit.amend(node, "sound", "judged as a whole, bodies included")
+                audit.clear(node, "judged as a whole, bodies included")
                 return True
         except NoReferenceError as error:
             audit.amend(node, "unjudged", str(error))
@@ -73,7 +74,7 @@ def _settle(bench: Bench, audit: Audit, node: Node, guilty: set[Node], confirmed
     for barred in (guilty | audit.opaque, audit.opaque)[: 1 + bool(guilty)]:
         if cleared := _clear_by_window(bench, audit, node, barred):
             ruling, size = cleared
-            audit.amend(node, "sound", f"right alone, and within rounding over a window of {size} nodes", ruling)
+            audit.clear(node, f"right alone, and within rounding over a window of {size} nodes", ruling)
             confirmed.misread.update(node.reads)
             return True
     if record_of(node) is None or audit.withheld.intersection(node.reads):
@@ -150,14 +151,23 @@ def convict(bench: Bench, audit: Audit, failure: Failure) -> Fault | None:
             audit.amend(node, "unjudged", doubt, failure.ruling)
             return Fault("undecided", "ambiguous", (node,), doubt, evidence, failure)
         if excused := excuse(bench, failure):
-            if excused.imprecise:
-                audit.formats[node] = excused.note, True
-            audit.amend(node, "imprecise" if excused.imprecise else "sound", excused.note, excused.ruling)
+            _enter_excuse(audit, node, excused)
             return None
-    pattern, cause = explain(bench, failure)
-    audit.amend(node, "wrong", cause, failure.ruling)
-    # A repro's script compares with stored values, which says nothing of a random draw.
-    return Fault("wrong", "node", (node,), cause, evidence, None if node in audit.draws else failure, pattern)
+    if node in audit.draws:
+        fault = draw_fault(bench, failure)
+    else:
+        pattern, cause = explain(bench, failure)
+        fault = Fault("wrong", "node", (node,), cause, evidence, failure, pattern)
+    audit.amend(node, "wrong", fault.cause, failure.ruling)
+    return fault
+
+
+def _enter_excuse(audit: Audit, node: Node, excused: Excuse) -> None:
+    if excused.imprecise:
+        audit.formats[node] = excused.note, True
+        audit.amend(node, "imprecise", excused.note, excused.ruling)
+    else:
+        audit.clear(node, excused.note, excused.ruling)
 
 
 def _other_reading(bench: Bench, failure: Failure) -> str:
@@ -189,7 +199,8 @@ def precision_faults(bench: Bench, audit: Audit) -> list[Fault]:
             audit.formats[node] = format, True  # seen only when the node was cut out, yet later rulings relied on it
     faults = []
     for format in dict.fromkeys(name for name, _ in audit.formats.values()):
-        nodes = sorted((n for n, (name, _) in audit.formats.items() if name == format), key=audit.graph.position.get)  # type: ignore[arg-type]
+        nodes = [node for node, (name, _) in audit.formats.items() if name == format]
+        nodes.sort(key=audit.graph.position.__getitem__)
         proved = [node for node in nodes if audit.formats[node][1]]
         # A sum of products is the likeliest to keep its format when it is cut out.
         witnesses = sorted(proved or nodes, key=lambda node: not has_products(node))

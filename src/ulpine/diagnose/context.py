@@ -31,9 +31,9 @@ def context_faults(bench: Bench, audit: Audit, search: Search, confirmed: Confir
         if node in search.barred:
             continue
         if _reads_from(audit, node, search):
-            audit.amend(node, "sound", "right alone; it reads from a faulty group")
+            audit.clear(node, "right alone; it reads from a faulty group")
         elif final.isdisjoint(node.writes) and confirmed.misread.issuperset(node.writes):
-            audit.amend(node, "sound", "only its exposed copy is wrong: the nodes after it read the right value")
+            audit.clear(node, "only its exposed copy is wrong: the nodes after it read the right value")
         else:
             ruling = bench.stand(audit.call(node), audit.got(node), audit.static).ruling
             pattern, words = explain_values(worst_of(ruling))

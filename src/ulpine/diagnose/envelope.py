@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from ulpine.diagnose.arithmetic import Arithmetic, is_small_whole, store_error
 from ulpine.diagnose.ruling import Comparison, Ruling, pairs, passes
 from ulpine.diagnose.window import shifted
 from ulpine.errors import NoReferenceError
-from ulpine.graph.cut import Piece, static_names
+from ulpine.graph.cut import Piece, static_names, upstream
 from ulpine.graph.evaluate import Step, Typed, declared_step, evaluate, stored
 from ulpine.numerics.compare import distance, finite_part, pooled
-from ulpine.numerics.formats import FLOAT32, Array, DType, format_of, is_float
+from ulpine.numerics.formats import BFLOAT16, FLOAT32, Array, DType, format_of, is_float
 from ulpine.ops import compute
 from ulpine.ops.record import Call, Result, Value
 
@@ -27,10 +27,14 @@ _NOISE = 2.0
 # The bound is this many times the largest deviation seen at an element, or at least so many pooled deviations. Both
 # must hold where the model is chaotic (quantised, say) and noise gives deviations no larger than a right backend's.
 _OWN, _POOLED = 3.0, 8.0
+# In bf16 that bound is a quarter of the signal. So where this few nodes leave no room for chaos, the root mean square
+# error of at least so many elements is held to a multiple of the noise's, which already exceeds every allowance.
+_SHORT, _BULK, _SPREAD = 4, 64, 2.0
 # After two pairs, more of them widen the bound by a few times at most; an excess like this in many elements is final.
 _HOPELESS, _MANY = 30.0, 8
 # Tensors this small that come from shapes and constants steer the graph (sizes, scales): they get the declared type.
 _STEERING = 16
+_ZERO = 4 * FLOAT32.tiny  # the allowance of an exact zero, which stays one
 # These make whole numbers of whole numbers, on any backend.
 _RING = frozenset({"Add", "Sub", "Mul", "Sum", "Neg", "ReduceSum", "CumSum", "MatMul", "Range"})
 
@@ -120,6 +124,9 @@ class Envelope:
             return Comparison(name, got, got, dtype, lambda: np.inf)
         if got.shape != exact.shape:
             return Comparison(name, got, exact, dtype, lambda: 0.0)
+        return Comparison(name, got, exact, dtype, partial(self._bound, name, got, exact, dtype, samples))
+
+    def _bound(self, name: str, got: Array, exact: Array, dtype: DType, samples: list[Array]) -> Array:
         largest, squares, derailed = np.zeros(exact.shape), np.zeros(exact.shape), np.zeros(exact.shape, bool)
         for sample in samples:
             deviation = distance(sample, exact)
@@ -130,15 +137,25 @@ class Envelope:
                 squares += np.square(deviation) / len(samples)
         bound = _OWN * largest
         if is_float(dtype):
-            bound = np.maximum(bound, _POOLED * pooled(squares, exact)) + self._last_rounding(got, exact, dtype)
+            if samples:
+                bound = np.maximum(bound, _POOLED * pooled(squares, exact))
+            bound = bound + self._last_rounding(got, exact, dtype)
             bound = np.where(derailed & ~np.isfinite(got), np.inf, bound)
+            if samples and not derailed.any() and self._is_short_and_coarse(name, dtype):
+                bound = _in_bulk(bound, got, exact, samples)
         if self.has_steps:
             bound = _with_strays(bound, distance(got, exact), largest)
-        return Comparison(name, got, exact, dtype, lambda: bound)
+        return np.asarray(bound)
+
+    def _is_short_and_coarse(self, name: str, dtype: DType) -> bool:
+        if self.has_steps or BFLOAT16 not in (self._arithmetic.storage, format_of(dtype)):
+            return False
+        return 0 < len(upstream(self._piece.graph, [name], stop=self._static)) <= _SHORT
 
     def _last_rounding(self, got: Array, exact: Array, dtype: DType) -> Array:
-        formats = [format_of(dtype), self._arithmetic.storage, format_of(got.dtype) if is_float(got.dtype) else None]
-        return np.asarray(np.max([store_error(exact, format) for format in formats if format], axis=0) + FLOAT32.tiny)
+        formats = {format_of(dtype), self._arithmetic.storage, format_of(got.dtype) if is_float(got.dtype) else None}
+        errors = (store_error(exact, format) for format in formats if format)
+        return np.asarray(reduce(np.maximum, errors) + FLOAT32.tiny)
 
     def _noisy(self, call: Call, noise: _Noise) -> list[Typed]:
         values = list(call.values)
@@ -169,8 +186,10 @@ class _Noise:
         draw = 2 * self.rng.random(shape, np.float32) - 1
         if not is_float(value.dtype):
             return shifted(value, self.sign * np.sign(draw) * np.minimum(bound, 2**31))
-        size = np.where(np.asarray(bound) > 4 * FLOAT32.tiny, bound, 0)  # an exact zero stays one
-        moved = shifted(value, size * (self.sign * _NOISE / 2 * (draw + np.sign(draw))))
+        size = bound if np.min(bound, initial=1) > _ZERO else np.where(np.asarray(bound) > _ZERO, bound, 0)
+        draw += np.copysign(np.float32(1), draw)
+        draw *= self.sign * _NOISE / 2
+        moved = shifted(value, size * draw)
         if value.size and value.min() >= 0:  # a probability or a sum of squares keeps its sign, whatever its error
             return np.asarray(np.maximum(moved, value * FLOAT32.u))
         return moved
@@ -194,6 +213,18 @@ def _with_strays(bound: Array, gap: Array, seen: Array) -> Array:
     if sizes.size and np.all(sizes <= _OWN * np.sort(seen, axis=None)[-sizes.size :]):
         return np.where(strays, gap, bound)
     return bound
+
+
+def _in_bulk(bound: Array, got: Array, exact: Array, samples: list[Array]) -> Array:
+    """The bound, narrowed if the tensor as a whole is further off than under any noise, though no one element is."""
+
+    def spread(deviation: Array) -> float:
+        return float(np.sqrt(np.mean(np.square(finite_part(deviation)))))
+
+    if got.size < _BULK:
+        return bound
+    usual = _SPREAD * max(spread(distance(sample, exact)) for sample in samples) + spread(store_error(exact, BFLOAT16))
+    return np.minimum(bound, usual) if spread(distance(got, exact)) > usual else bound
 
 
 def _is_whole(call: Call, result: Result) -> bool:

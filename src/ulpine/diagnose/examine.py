@@ -26,7 +26,9 @@ from ulpine.diagnose.influence import Influence, amplification, noticeable, weak
 from ulpine.diagnose.localise import Search
 from ulpine.diagnose.observe import Observer
 from ulpine.diagnose.options import Options
+from ulpine.diagnose.output_types import type_faults
 from ulpine.diagnose.overflow import overflow_faults
+from ulpine.diagnose.refusals import refusal_finding
 from ulpine.diagnose.stability import stability
 from ulpine.diagnose.thorough import thorough_faults
 from ulpine.diagnose.views import nodes_named, output_results, views
@@ -76,20 +78,22 @@ def _examine(graph: Graph, model: Piece, backend: Backend, options: Options, exp
     try:
         identity = backend.identity()
     except BackendError as error:
-        return _no_result(graph, backend, error)
+        return _no_result(graph, backend, Finding("undecided", "backend", (), str(error)))
     bench = Bench(backend, Arithmetic(shader=identity.shader), options.seed)
     with Observer(bench, model, graph, options.repeat) as observer:
         try:
             found = audit(bench, model, observer.nodes(), options.progress)
         except BackendError as error:
-            return replace(_no_result(graph, backend, error), identity=identity, backend_runs=bench.runs)
+            refusal = refusal_finding(bench, model, error, identity, options)
+            return replace(_no_result(model.graph, backend, refusal), identity=identity, backend_runs=bench.runs)
         untouched = observer.untouched()
     runs = untouched.outputs if isinstance(untouched, Run) else ()
     faults, steadiness, remarks = _find_faults(bench, found, graph, runs, options, expected)
-    if not isinstance(untouched, Run):
-        faults.append(Fault("undecided", "backend", (), f"the untouched model did not run: {untouched}"))
     undrawn = {name: found.exact[name] for name in found.free_of(found.draws) if name in found.exact}
     findings = hand_over(bench, found, identity, faults, options)
+    if not isinstance(untouched, Run):
+        refusal = refusal_finding(bench, model, untouched, identity, options)
+        findings.append(replace(refusal, cause=f"the untouched model did not run: {refusal.cause}"))
     return Result(
         model=graph.name,
         backend=backend.spec,
@@ -126,7 +130,7 @@ def _find_faults(
     faults += search.faults
     wrong = any(fault.verdict == "wrong" for fault in faults)
     words = steadiness.words + (" within rounding" if steadiness.varies and not wrong else "") + steadiness.where
-    faults += precision_faults(bench, found)
+    faults += type_faults(bench, found, outputs or {}) + precision_faults(bench, found)
     notes, fixed = [], found.free_of(found.opaque)
     if outputs is not None and not wrong:
         # Behind a random or unknown node, only the exposed run can be set beside float64.
@@ -160,6 +164,6 @@ def _gaps(found: Audit, faults: Sequence[Fault], runs: Sequence[Outputs]) -> lis
     return gaps
 
 
-def _no_result(graph: Graph, backend: Backend, error: BackendError) -> Result:
+def _no_result(graph: Graph, backend: Backend, finding: Finding) -> Result:
     nodes = tuple(NodeResult(place_of(graph, node), "unjudged", note="the model did not run") for node in graph.nodes)
-    return Result(graph.name, backend.spec, None, (Finding("undecided", "backend", (), str(error)),), nodes)
+    return Result(graph.name, backend.spec, None, (finding,), nodes)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -37,46 +39,9 @@ class Excuse:
 
 def excuse(bench: Bench, failure: Failure) -> Excuse | None:
     """What explains a lone node's excess error, if anything does."""
-    piece = failure.piece
-    call, got = lone_call(piece, failure.got)
-    arithmetic = bench.arithmetic.with_wide_sums
-
-    def within(bound: Callable[[Call, Result], Array | float]) -> Ruling | None:
-        ruling = rule(call, got, bound)
-        return ruling if passes(ruling) else None
-
-    def in_step(call: Call, result: Result) -> Array | float:
-        return result.allowance(replace(arithmetic.rounding(call, result), in_step=True))
-
-    def narrow(call: Call, result: Result) -> Array | float:
-        return result.allowance(replace(arithmetic.rounding(call, result), accumulator=FLOAT16))
-
-    def by_neighbours(call: Call, result: Result) -> Array | float:
-        loudest = _at_loudest(call)
-        return _TRANSFORM_GAIN * arithmetic.allowance(loudest, compute(loudest)[0])
-
     rng = np.random.default_rng(bench.seed)
-    if proved := _proved_by_probes(bench, failure, rng):
-        return proved
-    if (ruling := within(in_step)) and vanishes(bench, _level(piece, rng)):
-        return Excuse("within the worst case of roundings that add up in step, and right on random operands", ruling)
-    if _may_transform(call) and (ruling := within(by_neighbours)) and vanishes(bench, _level(piece, rng)):
-        return Excuse("a Winograd or FFT kernel: the error follows the neighbours' size, not on level inputs", ruling)
-    result = compute(call)[0]
-    half = FLOAT16 in (declared_format(call, result), arithmetic.storage)
-    sums = has_products(call.node) or np.any(
-        in_step(call, result) > result.allowance(arithmetic.rounding(call, result))
-    )
-    if (
-        half
-        and sums
-        and (ruling := within(narrow))
-        and worst_of(ruling).error <= RUINED
-        and vanishes(bench, on_whole_numbers(piece, rng))
-    ):
-        bench.arithmetic = replace(bench.arithmetic, accumulator=FLOAT16)
-        return Excuse("float16-accumulation", ruling, imprecise=True)
-    return None
+    hypotheses = (_narrower_format, _roundings_in_step, _transformed_convolution, _float16_accumulator)
+    return next(filter(None, (hypothesis(bench, failure, rng) for hypothesis in hypotheses)), None)
 
 
 def vanishes(bench: Bench, probe: Piece) -> bool:
@@ -85,7 +50,7 @@ def vanishes(bench: Bench, probe: Piece) -> bool:
     return bool(attempts) and not any(bench.is_wrong(probe, outputs) for outputs in attempts)
 
 
-def _proved_by_probes(bench: Bench, failure: Failure, rng: np.random.Generator) -> Excuse | None:
+def _narrower_format(bench: Bench, failure: Failure, rng: np.random.Generator) -> Excuse | None:
     """A narrower format, for a result with too few values to prove one: it must fit on fresh operands as well."""
     if not is_float(worst_of(failure.ruling).got.dtype) or is_varied(worst_of(failure.ruling).got):
         return None
@@ -101,8 +66,51 @@ def _proved_by_probes(bench: Bench, failure: Failure, rng: np.random.Generator) 
     return None
 
 
-def _may_transform(call: Call) -> bool:
-    return call.node.op in ("Conv", "ConvTranspose") and max(call.values[1].shape[2:]) > 1
+def _roundings_in_step(bench: Bench, failure: Failure, rng: np.random.Generator) -> Excuse | None:
+    ruling = _within(failure, partial(_allowance, bench, in_step=True))
+    if ruling and vanishes(bench, _level(failure.piece, rng)):
+        return Excuse("within the worst case of roundings that add up in step, and right on random operands", ruling)
+    return None
+
+
+def _transformed_convolution(bench: Bench, failure: Failure, rng: np.random.Generator) -> Excuse | None:
+    call, _ = lone_call(failure.piece, failure.got)
+    if call.node.op not in ("Conv", "ConvTranspose") or max(call.values[1].shape[2:]) == 1:
+        return None
+    loudest = _at_loudest(call)
+    ruling = _within(failure, lambda *_: _TRANSFORM_GAIN * _allowance(bench, loudest, compute(loudest)[0]))
+    if ruling and vanishes(bench, _level(failure.piece, rng)):
+        return Excuse("a Winograd or FFT kernel: the error follows the neighbours' size, not on level inputs", ruling)
+    return None
+
+
+def _float16_accumulator(bench: Bench, failure: Failure, rng: np.random.Generator) -> Excuse | None:
+    call, _ = lone_call(failure.piece, failure.got)
+    result = compute(call)[0]
+    if FLOAT16 not in (declared_format(call, result), bench.arithmetic.storage) or not _sums(bench, call, result):
+        return None
+    ruling = _within(failure, partial(_allowance, bench, accumulator=FLOAT16))
+    if ruling and worst_of(ruling).error <= RUINED and vanishes(bench, on_whole_numbers(failure.piece, rng)):
+        bench.arithmetic = replace(bench.arithmetic, accumulator=FLOAT16)
+        return Excuse("float16-accumulation", ruling, imprecise=True)
+    return None
+
+
+def _within(failure: Failure, bound: Callable[[Call, Result], Array | float]) -> Ruling | None:
+    ruling = rule(*lone_call(failure.piece, failure.got), bound)
+    return ruling if passes(ruling) else None
+
+
+def _allowance(bench: Bench, call: Call, result: Result, **assumed: Any) -> Array | float:
+    """The node's allowance, with some fields of its `Rounding` assumed otherwise."""
+    return result.allowance(replace(bench.arithmetic.with_wide_sums.rounding(call, result), **assumed))
+
+
+def _sums(bench: Bench, call: Call, result: Result) -> bool:
+    """Whether the node has a long sum in it: nothing else has an allowance that grows if roundings fall in step."""
+    if has_products(call.node):
+        return True
+    return bool(np.any(_allowance(bench, call, result, in_step=True) > _allowance(bench, call, result)))
 
 
 def _at_loudest(call: Call) -> Call:

@@ -28,6 +28,7 @@ _SWITCHED = {
     ("count_include_pad", 1): "the padding is counted in the average",
     ("count_include_pad", 0): "the padding is left out of the average",
 }
+_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "Mean", "Where", "PRelu")
 _MOST_NODES = 16  # each guess at a group costs a reference run
 
 
@@ -109,6 +110,10 @@ def _mistakes(call: Call, failed: Comparison) -> Iterator[tuple[Cause, Call]]:
         if call.has(index) and is_float(np.dtype(call.dtypes[index])):
             what = "the bias" if index == 2 and node.op in ("Conv", "ConvTranspose", "Gemm") else f"input {index}"
             yield ("operand", f"{what} is ignored"), _with(call, index, np.zeros_like(call.values[index]))
+    for index, value in enumerate(call.values):
+        if node.op in _BROADCASTING and 1 < np.size(value) < failed.exact.size:
+            words = f"input {index} is repeated from end to end, where it should be broadcast"
+            yield ("broadcast", words), _with(call, index, np.resize(value, failed.exact.shape))
     if call.has(0):
         identity = replace(call, node=replace(node, op="Identity", domain=""))
         yield ("skipped", "the output is just the first input, as if the node were skipped"), identity

@@ -41,7 +41,7 @@ class ErrorMap:
 @dataclass(frozen=True)
 class Finding:
     verdict: Verdict
-    kind: str  # one of ALLOWABLE, or: node, group, unstable, overflow, expected, backend, unjudged, ambiguous
+    kind: str  # one of ALLOWABLE, or: node, group, type, unstable, overflow, expected, backend, unjudged, ambiguous
     places: tuple[Place, ...]  # the culprit, then the places where the same fault repeats
     cause: str
     evidence: tuple[str, ...] = ()  # a sentence each: how wrong, where, and how it was confirmed

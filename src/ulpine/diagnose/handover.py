@@ -16,9 +16,10 @@ from ulpine.diagnose.faults import Fault, fold
 from ulpine.diagnose.findings import PRECEDENCE, Finding, Place
 from ulpine.diagnose.options import Options
 from ulpine.diagnose.pictures import error_maps, links_around
-from ulpine.diagnose.repro import write_repro
+from ulpine.diagnose.plain_ports import with_plain_ports
+from ulpine.diagnose.repro import with_repro
 from ulpine.diagnose.shrink import shrink
-from ulpine.errors import UlpineError, UsageError
+from ulpine.errors import UlpineError
 
 
 def hand_over(
@@ -36,25 +37,24 @@ def hand_over(
             places += tuple(Place(n.name or n.label, n.label, n.op, places[0].index) for n in fault.within)
             allowed = fault.verdict == "imprecise" and fault.kind in options.allow
             finding = Finding(fault.verdict, fault.kind, places, fault.cause, fault.evidence, allowed=allowed)
-            finding = replace(finding, maps=error_maps(fault), links=links_around(audit, fault))
+            maps = error_maps(fault) if audit.draws.isdisjoint(fault.nodes) else ()  # no element of a draw is wrong
+            finding = replace(finding, maps=maps, links=links_around(audit, fault))
             if fault.failure and not allowed:
                 if fault.verdict != "model-fault":
                     finding = replace(finding, workaround=remedies.cure(fault.failure))
-                finding = _with_repro(bench, finding, fault.failure, identity, options)
+                finding = _with_small_repro(bench, finding, fault.failure, identity, options)
             findings.append(finding)
     return findings
 
 
-def _with_repro(bench: Bench, finding: Finding, failure: Failure, identity: Identity, options: Options) -> Finding:
+def _with_small_repro(
+    bench: Bench, finding: Finding, failure: Failure, identity: Identity, options: Options
+) -> Finding:
     if options.out is None:
         return finding
     small = shrink(bench, failure)
     confirmed = bench.trial(small.piece, small.test) or failure
-    try:
-        folder = write_repro(options.out, finding, confirmed, bench.backend, identity, bench.repeat)
-    except (OSError, UsageError) as error:  # the verdict is worth having without it
-        return replace(finding, evidence=(*finding.evidence, f"The repro could not be written: {error}"))
-    return replace(finding, repro=str(folder))
+    return with_repro(finding, options.out, with_plain_ports(bench, confirmed), bench, identity)
 
 
 class _Remedies:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
+from itertools import chain
 
 from ulpine.diagnose.audit import Audit
 from ulpine.diagnose.bench import Bench, Failure, is_single
 from ulpine.diagnose.confirm import convict
 from ulpine.diagnose.faults import Fault
-from ulpine.diagnose.findings import Status
 from ulpine.diagnose.groups import group_fault
 from ulpine.diagnose.options import Progress
 from ulpine.diagnose.ruling import worst_of
@@ -21,8 +21,9 @@ from ulpine.ops.node import Node
 # Any run of half this many nodes lies whole in some window: enough for a spelled-out norm or attention head. A longer
 # window would carry more rounding, and drown a small fault.
 _WINDOW = 32
-# Where each node rounds to a few bits, even that drowns a large fault, and short windows are tried as well.
-SHORT_WINDOW = 4
+# Even that drowns a fault where each node rounds to a few bits, or where a later node adds far larger values. Short
+# windows are then tried, many to a run: with gaps between them they stand apart, like the teeth of a comb.
+_TOOTH, _PITCH, _TEETH = 3, 5, 12
 
 
 class Search:
@@ -50,16 +51,22 @@ class Search:
         other._tried = {}
         return other
 
-    def windows(self, size: int = _WINDOW) -> list[list[Node]]:
-        starts = range(0, max(len(self.order) - size // 2, 1), size // 2)
-        return [self.order[start : start + size] for start in starts]
+    def windows(self) -> list[list[Node]]:
+        starts = range(0, max(len(self.order) - _WINDOW // 2, 1), _WINDOW // 2)
+        return [self.order[start : start + _WINDOW] for start in starts]
+
+    def combs(self) -> list[list[Node]]:
+        """Sets of short windows. Each node ends one of them, so that its result is seen before anything covers it."""
+        moving = [node for node in self.order if not self._audit.static.issuperset(node.writes)]
+        teeth = [moving[max(end - _TOOTH, 0) : end] for end in range(2, len(moving) + 1)]
+        stretches = (teeth[start : start + _PITCH * _TEETH] for start in range(0, len(teeth), _PITCH * _TEETH))
+        return [list(chain.from_iterable(stretch[phase::_PITCH])) for stretch in stretches for phase in range(_PITCH)]
 
     def around(self, node: Node) -> list[Node]:
         index = self.order.index(node) if node in self.order else 0
         return self.order[max(index - _WINDOW * 3 // 4, 0) : index + _WINDOW // 4]
 
-    def sweep(self, progress: Progress, size: int = _WINDOW) -> None:
-        windows = self.windows(size)
+    def sweep(self, progress: Progress, windows: Sequence[Sequence[Node]]) -> None:
         for index, window in enumerate(windows):
             progress("testing groups of nodes", index, len(windows))
             self.exhaust(window)
@@ -83,8 +90,10 @@ class Search:
         self._known.add(tuple(sorted(node.op for node in failure.piece.graph.nodes)))
         fault = group_fault(self._bench, failure)
         for node in failure.piece.graph.nodes:
-            status: Status = "wrong" if fault.verdict == "wrong" else "imprecise" if node in fault.nodes else "sound"
-            self._audit.amend(node, status, "as one of a group")
+            if fault.verdict == "wrong" or node in fault.nodes:
+                self._audit.amend(node, "wrong" if fault.verdict == "wrong" else "imprecise", "as one of a group")
+            else:
+                self._audit.clear(node, "as one of a group")
         self.faults.append(fault)
 
     def _fails(self, nodes: Sequence[Node]) -> Failure | None:

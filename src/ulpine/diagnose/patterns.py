@@ -98,6 +98,10 @@ def _rearrangements(exact: Array) -> Iterator[tuple[str, str, Array]]:
     for first, second in combinations(long, 2):
         words = f"the result is transposed: axes {first} and {second} are swapped"
         yield "transposed", words, exact.swapaxes(first, second).reshape(exact.shape)
+    if len(long) > 2 and exact.ndim > 3:  # with fewer axes this is a swap
+        yield "layout", "the values are stored with the channels last", np.moveaxis(exact, 1, -1).reshape(exact.shape)
+        first = np.moveaxis(exact.reshape(len(exact), *exact.shape[2:], -1), -1, 1)
+        yield "layout", "the values are reordered as if their channels had been stored last", first
     for axis in long:
         for step in (1, -1):
             words = f"the values are shifted by one {_noun(axis, exact.ndim)}"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -13,10 +14,14 @@ from pathlib import Path
 import numpy as np
 
 from ulpine.backends.protocol import Backend, Identity
+from ulpine.diagnose import repro_checks
 from ulpine.diagnose.arithmetic import store_error
-from ulpine.diagnose.bench import Failure
+from ulpine.diagnose.bench import Bench, Failure
+from ulpine.diagnose.draws import is_draw
 from ulpine.diagnose.explain import describe
 from ulpine.diagnose.findings import Finding
+from ulpine.errors import UsageError
+from ulpine.graph.cut import Piece
 from ulpine.graph.evaluate import stored
 from ulpine.graph.model import Port
 from ulpine.graph.save import save
@@ -31,13 +36,15 @@ _SCRIPT = '''"""Runs model.onnx on inputs.npz and compares the result with expec
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 HERE = Path(__file__).resolve().parent
 RUNS = {runs}
-MUST_BE_FINITE = {finite}
 
+
+{checks}
 
 def shows_fault():
     outputs = run(str(HERE / "model.onnx"), dict(np.load(HERE / "inputs.npz")))
@@ -45,28 +52,28 @@ def shows_fault():
     faulty = False
     for name, expected in np.load(HERE / "expected.npz").items():
         got = np.asarray(outputs[name])
-        if got.shape != expected.shape:
-            print(f"{{name!a}}: shape {{got.shape}}, expected {{expected.shape}}")
+        print(f"{{name!a}}:", end=" ")
+        if got.shape == expected.shape:
+            faulty |= {check}(got, expected, allowances[name])
+        else:
+            print(f"shape {{got.shape}}, expected {{expected.shape}}")
             faulty = True
-            continue
-        bad = np.asarray(got != expected)
-        if expected.dtype.kind in "fiu":
-            with np.errstate(invalid="ignore"):
-                error = np.abs(got.astype(np.float64) - expected.astype(np.float64))
-            near = (error <= allowances[name]) & (allowances[name] > 0)
-            bad = bad & ~near & ~(np.isnan(got) & np.isnan(expected))
-        if MUST_BE_FINITE:
-            bad = ~np.isfinite(got)
-        print(f"{{name!a}}: {{bad.sum()}} of {{bad.size}} elements are {{'not finite' if MUST_BE_FINITE else 'wrong'}}")
-        for index in map(tuple, np.argwhere(bad)[:5].tolist()):
-            print(f"  at {{list(index)}}: got {{got[index]}}, expected {{expected[index]}}")
-        faulty |= bool(bad.any())
     return faulty
 
 
 if __name__ == "__main__":
     sys.exit(1 if any(shows_fault() for _ in range(RUNS)) else 0)
 '''
+_CHECKS = {"overflow": repro_checks.is_not_finite, "type": repro_checks.has_wrong_type}
+
+
+def with_repro(finding: Finding, out: Path, failure: Failure, bench: Bench, identity: Identity) -> Finding:
+    """The finding with the folder that was written for it, or with the reason why none could be."""
+    try:
+        folder = write_repro(out, finding, failure, bench.backend, identity, bench.repeat)
+    except (OSError, UsageError) as error:  # the verdict is worth having without it
+        return replace(finding, evidence=(*finding.evidence, f"The repro could not be written: {error}"))
+    return replace(finding, repro=str(folder))
 
 
 def write_repro(out: Path, finding: Finding, failure: Failure, backend: Backend, identity: Identity, runs: int) -> Path:
@@ -76,9 +83,6 @@ def write_repro(out: Path, finding: Finding, failure: Failure, backend: Backend,
         draft = Path(scratch, "repro")
         draft.mkdir()
         _write_tensors(draft, failure)
-        script = _SCRIPT.format(
-            run=backend.script(failure.piece.graph).strip() + "\n", runs=runs, finite=finding.kind == "overflow"
-        )
         facts = {
             "format": FORMAT,
             "backend": backend.spec,
@@ -86,7 +90,7 @@ def write_repro(out: Path, finding: Finding, failure: Failure, backend: Backend,
             "nodes": finding.nodes,
             "cause": finding.cause,
         }
-        (draft / "repro.py").write_text(script, encoding="utf-8")
+        (draft / "repro.py").write_text(_script(finding, failure.piece, backend, runs), encoding="utf-8")
         (draft / "repro.json").write_text(json.dumps(facts, indent=2) + "\n", encoding="utf-8")
         (draft / "report.md").write_text(_report(finding, failure, identity), encoding="utf-8", errors="replace")
         words = (Path(failure.piece.graph.name).stem, identity.runtime, failure.piece.graph.nodes[0].label)
@@ -96,6 +100,15 @@ def write_repro(out: Path, finding: Finding, failure: Failure, backend: Backend,
 
 def unused_path(folder: Path, stem: str) -> Path:
     return next(path for n in count(1) if not (path := folder / (f"{stem}-{n}" if n > 1 else stem)).exists())
+
+
+def _script(finding: Finding, piece: Piece, backend: Backend, runs: int) -> str:
+    functions: list[Callable[..., object]] = [_CHECKS.get(finding.kind, repro_checks.has_wrong_values)]
+    if finding.kind not in _CHECKS and is_draw(piece):
+        functions = [repro_checks.has_wrong_distribution, repro_checks.disparity]
+    checks = "\n\n".join(map(inspect.getsource, functions))
+    run = backend.script(piece.graph).strip() + "\n"
+    return _SCRIPT.format(run=run, runs=runs, checks=checks, check=functions[0].__name__)
 
 
 def _write_tensors(folder: Path, failure: Failure) -> None:
@@ -108,11 +121,17 @@ def _write_tensors(folder: Path, failure: Failure) -> None:
         if is_float(comparison.dtype) and allowance.any():  # the expected values were rounded to be stored
             allowance = allowance + store_error(comparison.exact, format_of(comparison.dtype))
         allowances[comparison.name] = stored(allowance, np.dtype(np.float32))
-    outputs = tuple(Port.like(p.name, expected[p.name]) if p.name in expected else p for p in piece.graph.outputs)
+    outputs = tuple(
+        _sized(port, expected[port.name]) if port.name in expected else port for port in piece.graph.outputs
+    )
     save(replace(piece.graph, outputs=outputs), folder / "model.onnx")
     files: Mapping[str, Mapping[str, Array]] = {"inputs": piece.feed, "expected": expected, "allowance": allowances}
     for name, tensors in files.items():
         write_npz(folder / f"{name}.npz", tensors)
+
+
+def _sized(port: Port, value: Array) -> Port:
+    return Port(port.name, value.dtype if port.dtype is None else port.dtype, value.shape)
 
 
 def _report(finding: Finding, failure: Failure, identity: Identity) -> str:
@@ -125,20 +144,29 @@ def _report(finding: Finding, failure: Failure, identity: Identity) -> str:
             f"{', '.join(node.outputs)} = {node.op}({', '.join(node.inputs)}){f'  # {attrs}' if attrs else ''}"
         )
     where = ", ".join(filter(None, (identity.device, identity.driver, *identity.settings)))
+    title, *message = finding.cause.splitlines() or [""]  # a runtime's own words may run over many lines
     lines = [
-        f"# {' + '.join(dict.fromkeys(node.op for node in graph.nodes))}: {finding.cause}",
+        f"# {' + '.join(dict.fromkeys(node.op for node in graph.nodes))}: {title}",
         "",
         f"{identity.runtime} {identity.version} on {where}; opset {graph.opsets.get('')}.",
         "",
-        *("    " + ascii(line)[1:-1] for line in listing),  # indented, so that names stay text
+        *("    " + ascii(line)[1:-1] for line in (*message, *listing)),  # indented, so that names stay text
         "",
-        *describe(failure.ruling),
-        "`expected.npz` was computed in float64, and `allowance.npz` bounds what rounding can explain.",
+        *_remarks(failure),
         *(["", f"Workaround: {finding.workaround}."] if finding.workaround else []),
         "",
-        "To reproduce, run `python repro.py` in the attached folder. It exits 1 while the fault is there.",
+        "To reproduce, run `python repro.py` in the attached folder. It fails while the fault is there.",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _remarks(failure: Failure) -> tuple[str, ...]:
+    if not failure.ruling:
+        return ()
+    if is_draw(failure.piece):
+        return ("`expected.npz` holds one right draw. The script compares the distributions, not the elements.",)
+    computed = "`expected.npz` was computed in float64, and `allowance.npz` bounds what rounding can explain."
+    return *describe(failure.ruling), computed
 
 
 def _type(value: object) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import combinations
 from typing import TypeAlias
@@ -31,29 +31,46 @@ def size_of(piece: Piece) -> int:
 
 
 def shrink(bench: Bench, failure: Failure) -> Failure:
-    """Shortens the operands' axes, the longest first, each to the least that keeps the fault."""
-    shrinker = _Shrinker(bench, failure)
+    """The smallest variant that was seen to fail in the same way."""
+    smallest = failure
+
+    def fails(piece: Piece) -> bool:
+        nonlocal smallest
+        smaller = bench.trial(piece, failure.test)
+        if smaller is None or worst_of(smaller.ruling).misshapen != worst_of(failure.ruling).misshapen:
+            return False
+        smallest = smaller
+        return True
+
+    shrink_while(bench, failure.piece, fails)
+    return smallest
+
+
+def shrink_while(bench: Bench, piece: Piece, fails: Callable[[Piece], bool]) -> Piece:
+    """Shortens the operands' axes, the longest first, each to the least that still `fails`."""
+    shrinker = _Shrinker(bench, piece, fails)
     done: set[Axes] = set()
-    while shrinker.may_go_on() and (axes := next((a for a in _ties(shrinker.failure.piece) if a not in done), None)):
+    while shrinker.may_go_on() and (axes := next((a for a in _ties(shrinker.piece) if a not in done), None)):
         done.add(axes)
         shrinker.shorten(axes)
-    return shrinker.failure
+    return shrinker.piece
 
 
 class _Shrinker:
-    def __init__(self, bench: Bench, failure: Failure) -> None:
-        self.failure = failure
+    def __init__(self, bench: Bench, piece: Piece, fails: Callable[[Piece], bool]) -> None:
+        self.piece = piece
+        self._fails = fails
         self._bench = bench
         self._last_run = bench.runs + _MOST_RUNS
         self._deadline = time.monotonic() + _MOST_SECONDS
 
     def may_go_on(self) -> bool:
         in_budget = self._bench.runs < self._last_run and time.monotonic() < self._deadline
-        return in_budget and size_of(self.failure.piece) > _SMALL_BYTES
+        return in_budget and size_of(self.piece) > _SMALL_BYTES
 
     def shorten(self, axes: Axes) -> None:
         """Finds the shortest prefix that fails; then, for a fault that the data set off, the shortest end of that."""
-        piece = self.failure.piece
+        piece = self.piece
         length = piece.operands[axes[0][0]].shape[axes[0][1]]
         low, stop = 0, length
         guess = 1
@@ -67,10 +84,9 @@ class _Shrinker:
             start = (start + stop) // 2
 
     def _keeps(self, piece: Piece) -> bool:
-        smaller = self._bench.trial(piece, self.failure.test) if _is_valid(piece) else None
-        if smaller is None or worst_of(smaller.ruling).misshapen != worst_of(self.failure.ruling).misshapen:
+        if not (_is_valid(piece) and self._fails(piece)):
             return False
-        self.failure = smaller
+        self.piece = piece
         return True
 
 

@@ -72,11 +72,7 @@ def _vary_exposed(bench: Bench, audit: Audit, repeat: int) -> tuple[Node | None,
         if not any(relative_error(scope[name][0], audit.values[name][0]) for scope in scopes[1:] for name in names):
             continue
         first = first or node
-        if (
-            node in audit.opaque
-            or node.has_bodies
-            or (audit.results[node].status == "sound" and audit.results[node].note)
-        ):
+        if node in audit.opaque or node in audit.cleared or node.has_bodies:
             continue  # its own operands do not decide it
         for scope in scopes:
             with suppress(NoReferenceError):

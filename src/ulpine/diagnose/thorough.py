@@ -25,7 +25,7 @@ _EDGES = np.array([0, 0, 0.5, 1, 1.5, 2.5, 1e-6, 1e-3, 10, 100])
 
 def thorough_faults(bench: Bench, audit: Audit, search: Search, progress: Progress) -> list[Fault]:
     """Runs each distinct node on dense and edge values, and each window of nodes on its own and on dense inputs."""
-    search.sweep(progress)
+    search.sweep(progress, [*search.windows(), *search.combs()])
     known = len(search.faults)
     rng = np.random.default_rng(bench.seed)
     nodes = list({_signature(audit, node): node for node in reversed(search.order)}.values())[::-1]

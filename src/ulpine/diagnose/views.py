@@ -50,7 +50,7 @@ def _output_result(name: str, got: Array, exact: Array | None, expected: Array |
     if both.sum() > 1 and np.ptp(numbers[both]) and np.ptp(exact[both]):
         scaled = np.stack([x[both] / magnitude(x) for x in (numbers, exact)])
         result = replace(result, correlation=float(np.asarray(np.corrcoef(scaled))[0, 1]))
-    if not _looks_like_scores(name, got):
+    if nan or not _looks_like_scores(name, got):
         return result
     mine, right = (np.argsort(-x.reshape(-1, x.shape[-1]), kind="stable")[:, :5] for x in (numbers, exact))
     agreement = float((mine[:, :, None] == right[:, None, :]).any(1).mean())

@@ -15,13 +15,13 @@ from ulpine.diagnose.explain import describe, explain_values
 from ulpine.diagnose.faults import Fault
 from ulpine.diagnose.groups import narrow_together
 from ulpine.diagnose.influence import Influence
-from ulpine.diagnose.localise import SHORT_WINDOW, Search
+from ulpine.diagnose.localise import Search
 from ulpine.diagnose.options import Progress
 from ulpine.diagnose.ruling import Comparison, Ruling, pairs, passes, worst_of
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Piece, expose
 from ulpine.graph.model import Graph, Port
-from ulpine.numerics.formats import FLOAT16, is_float
+from ulpine.numerics.formats import BFLOAT16, FLOAT16, format_of, is_float
 
 _WORSE = 3  # times as far from float64 as the exposed run
 
@@ -42,9 +42,10 @@ def whole_faults(
     differs = any(relative_error(outputs[name], exposed[name]) for name in exposed if name in outputs)
     narrow = _narrow_when_untouched(bench, audit, influence, outputs) if state == Agreement.APART else []
     if state > Agreement.SAME or (differs and len(search.windows()) == 1):  # one window costs one run
-        search.sweep(progress)
-    if not search.faults and influence.distance(outputs) > _WORSE * influence.distance(exposed) > _WORSE * COVER:
-        search.sweep(progress, SHORT_WINDOW)
+        search.sweep(progress, search.windows())
+    is_worse = influence.distance(outputs) > _WORSE * influence.distance(exposed) > _WORSE * COVER
+    if (is_worse and not search.faults) or (differs and _rounds_to_bf16(bench, audit)):
+        search.sweep(progress, search.combs())
     if state < Agreement.APART or search.faults or narrow:
         return narrow
     progress("bounding the outputs", 0, 0)
@@ -66,6 +67,12 @@ def whole_faults(
     known = len(search.faults)
     search.exhaust(search.order)
     return [] if len(search.faults) > known else [_unconfined(bench, audit, Failure(model, outputs, ruling, is_wrong))]
+
+
+def _rounds_to_bf16(bench: Bench, audit: Audit) -> bool:
+    """Eight bits leave a long window's envelope wider than a fault of several percent."""
+    declared = {dtype for _, dtype in audit.values.values() if dtype is not None and is_float(dtype)}
+    return BFLOAT16 in (bench.arithmetic.storage, *map(format_of, declared))
 
 
 def _narrow_when_untouched(bench: Bench, audit: Audit, influence: Influence, outputs: Outputs) -> list[Fault]:

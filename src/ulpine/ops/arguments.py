@@ -10,14 +10,12 @@ import numpy as np
 from onnx import helper
 
 from ulpine.errors import NoReferenceError
+from ulpine.limits import MOST_ELEMENTS
 from ulpine.numerics.formats import Array, DType, is_float, widen
 from ulpine.ops.record import Call, Errors, Value
 
 # A value with its declared type.
 Typed: TypeAlias = tuple[Value, DType | None]
-
-# A few bytes of operands can ask for any size, and made-up inputs sometimes do. This many float64 values take 8 GiB.
-MOST_ELEMENTS = 2**30
 
 
 def axis_of(axis: int, rank: int) -> int:

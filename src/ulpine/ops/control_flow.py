@@ -11,15 +11,13 @@ import numpy as np
 from onnx import parser
 
 from ulpine.errors import NoReferenceError
+from ulpine.limits import MOST_TRIPS
 from ulpine.numerics.formats import Array
 from ulpine.ops import record_of
 from ulpine.ops.arguments import Typed, alike, axis_of
 from ulpine.ops.record import Call, Case, Result, Value, operator
 from ulpine.ops.samples import size as between
 from ulpine.ops.specimens import Rng, filled, int64s
-
-# A loop that made-up inputs keep from ending must not hang the check. This is well past any decoder's length.
-MOST_TRIPS = 20_000
 
 
 def _run(call: Call, body: Any, inputs: Sequence[Typed]) -> list[Typed]:

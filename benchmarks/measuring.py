@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import sys
 import tempfile
@@ -12,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+import ulpine
 
 ULPINE = (sys.executable, "-m", "ulpine")
 
@@ -31,6 +34,8 @@ class Cost:
 
 def measure(commands: Sequence[Command], runs: int, exits: Collection[int] = (0,)) -> Cost:
     """The median of running the commands one after another, each time in an empty folder."""
+    # As pip does on installing. A checkout has no bytecode where PYTHONDONTWRITEBYTECODE is set.
+    compileall.compile_dir(Path(ulpine.__file__).parent, quiet=1)
     costs = []
     for _ in range(runs):
         with tempfile.TemporaryDirectory() as folder:

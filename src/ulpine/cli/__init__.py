@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 
 import click
@@ -9,7 +11,7 @@ import click
 from ulpine.backends.thrift import THRIFT
 from ulpine.cli.bisect import bisect
 from ulpine.cli.check import check
-from ulpine.cli.console import prepare_streams
+from ulpine.cli.console import prepare_streams, unwind_on_signals
 from ulpine.cli.doctor import doctor
 from ulpine.cli.export_web import export_web
 from ulpine.cli.inspect import inspect
@@ -37,5 +39,7 @@ def app() -> None:
 
 def main() -> None:
     prepare_streams()
+    unwind_on_signals()
     os.environ.update({**THRIFT, **os.environ})
+    atexit.register(gc.freeze)  # collecting all that is about to vanish would take 0.04 s
     app(prog_name="ulpine")

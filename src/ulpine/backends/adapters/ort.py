@@ -30,7 +30,7 @@ _QUANTISED_REMEDIES = (
     ("keep 8-bit products from saturating", "session.x64quantprecision"),
 )
 _RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
-_NO_SPINNING = {"session.force_spinning_stop": "1"}  # between runs, the cores are the judge's
+_NO_SPINNING = {"session.intra_op.allow_spinning": "0"}  # the judge works on the same cores meanwhile
 
 
 def import_onnxruntime() -> Any:

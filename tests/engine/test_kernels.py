@@ -7,6 +7,7 @@ import pytest
 
 from tests.engine.support import assert_close, checked_run, kernels, random_feed, run_divided
 from tests.support.graphs import graph, normal
+from ulpine.engine import Engine
 from ulpine.engine.gpu.device import device
 from ulpine.engine.plan import Target
 from ulpine.engine.tiling import Blocking, Tiling
@@ -76,7 +77,14 @@ ATTENTION = """g (float[2,3,37,24] q, float[2,3,45,24] k, float[2,3,45,20] v, fl
 
 
 @pytest.mark.parametrize(
-    ("weights", "blocking"), [("weights", Blocking(16, 32, 4, 8, 24, 32)), ("guarded", Blocking(32, 16, 4, 4, 24, 32))]
+    ("weights", "blocking"),
+    [
+        ("weights", Blocking(16, 32, 4, 8, 24, 32)),
+        ("guarded", Blocking(32, 16, 4, 4, 24, 32)),
+        ("weights", Blocking(16, 16, 4, 4, 24, 32, splits=2)),
+        ("guarded", Blocking(16, 16, 4, 4, 24, 32, splits=4)),  # the last share has no key at all
+    ],
+    ids=str,
 )
 def test_attention_with_masked_blocks_and_rows(weights, blocking):
     g = graph(ATTENTION.format(weights), zero=np.float32(0))
@@ -86,7 +94,8 @@ def test_attention_with_masked_blocks_and_rows(weights, blocking):
     feed["mask"][1, 0, :, :33] = -np.inf
     feed["mask"][1, 0, 5, 40] = 500
     outputs, plan = run_divided(g, feed, lambda *_: blocking)
-    assert [dispatch.kernel for dispatch in plan.dispatches] == [f"attention_{blocking}"]
+    merging = ["merge_of_splits"] * (blocking.splits > 1)
+    assert [dispatch.kernel for dispatch in plan.dispatches] == [f"attention_{blocking}", *merging]
     assert_close(outputs, g, feed)
     assert np.isnan(outputs["y"][0, :, 3:5]).all() == (weights == "weights")
 
@@ -95,6 +104,20 @@ def test_attention_with_masked_blocks_and_rows(weights, blocking):
 def test_softmax_along_and_across_memory(shape, axis):
     engine = checked_run(graph(f"g (float[{shape}] x) => (float y) {{ y = Softmax<axis={axis}>(x) }}"))
     assert kernels(engine) == ["rows"]
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_a_group_norm_as_pytorch_exports_it_is_taken_in_parts(offset):
+    text = """g (float[2,4,36,33] x) => (float grouped, float y) {
+        image = Conv(x, w, b)
+        grouped = Reshape(image, shape)
+        y = InstanceNormalization(grouped, gain, bias)
+    }"""
+    weights = {"w": normal(12, 4, 1, 1), "b": normal(12) + offset, "gain": normal(3), "bias": normal(3, seed=1)}
+    g = graph(text, shape=np.int64([2, 3, -1]), **weights)
+    engine = Engine(g, launch="validate")
+    assert is_right(g.nodes[-1], {**g.weights, **engine.run(random_feed(g))})
+    assert kernels(engine).count("rows") == 2
 
 
 def test_a_very_long_sum_is_shared_out():

@@ -12,16 +12,7 @@ from ulpine.engine.groups import Group, Schedule
 from ulpine.engine.ir.index import forget
 from ulpine.engine.ir.tensor import Constant, Contraction, Map, Procedure, Reduction, Tensor, View
 from ulpine.engine.ir.types import UnsupportedError
-from ulpine.engine.plan import (
-    FAULTS,
-    SIZES,
-    Binding,
-    Dispatch,
-    Plan,
-    Target,
-    naming,
-    stored_as,
-)
+from ulpine.engine.plan import FAULTS, SIZES, Binding, Dispatch, Plan, Target, naming, stored_as
 from ulpine.engine.tiling import Blocking, Division, blockings, problem_of, tilings
 from ulpine.engine.wgsl import numbers
 from ulpine.engine.wgsl.attention import attention
@@ -59,9 +50,13 @@ class Compiler:
     divide: Callable[[Group, Target], Division] = _likeliest
     # For each kernel's nodes and outline: its numbers when it was first written, and which have changed since.
     seen: dict[tuple[tuple[str, ...], str], tuple[list[str], set[int]]] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)  # so that all plans hold one copy of each
 
-    def compile(self, results: Mapping[str, Tensor]) -> Plan:
-        """The plan that computes the tensors and delivers each under its name."""
+    def compile(self, results: Mapping[str, Tensor], announce: Callable[[Dispatch], object] = lambda _: None) -> Plan:
+        """The plan that computes the tensors and delivers each under its name.
+
+        `announce` gets each dispatch as soon as its source is written, before its buffers are known.
+        """
         faults: list[str] = []
         work = []
         try:
@@ -72,6 +67,7 @@ class Compiler:
                 nodes = group.nodes
                 for kernel in self._kernels(group, setting, written):
                     dispatch = self._dispatch(nodes, kernel, first_check=len(faults) + 1)
+                    announce(dispatch)
                     faults += [f"{naming([node] if node else nodes)}: {words}" for node, words in kernel.complaints]
                     work.append((dispatch, [slot.tensor for slot in kernel.slots]))
         finally:
@@ -122,6 +118,7 @@ class Compiler:
             vectors = -(-len(sizes) // 4)
             source += f"\n@group(0) @binding({len(bindings)}) var<uniform> sizes: array<vec4<u32>, {vectors}>;\n"
             bindings.append(Binding(SIZES))
+        source = self.sources.setdefault(source, source)
         return Dispatch(kernel.name, nodes, source, tuple(bindings), kernel.workgroups, sizes)
 
 

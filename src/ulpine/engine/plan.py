@@ -9,11 +9,14 @@ from functools import cache
 import numpy as np
 
 from ulpine.engine.ir.types import kind_of
+from ulpine.errors import BackendError
 from ulpine.numerics.formats import Array, DType
 
+ALIGNMENT = 256  # of a binding's offset
 PADDING = 32  # buffers are multiples of this, so that each holds a whole number of the widest vectors
 FAULTS = -1  # in place of a buffer: one u32 that starts a run as zero, and takes the number of a failed check
 SIZES = -2  # in place of a buffer: the dispatch's `sizes`, as a uniform
+TOO_LARGE = "an int64 value does not fit in the 32 bits that this device has"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,15 @@ def stored_as(dtype: DType, target: Target) -> DType:
     return np.dtype(f"{'u' if kind == 'bool' else kind[0]}{width}")
 
 
+def fill(sink: Array, value: Array, stored: DType, subject: str) -> None:
+    """Writes an array, in row-major order and as `stored`, to the start of some bytes."""
+    if value.dtype.kind in "iu" and value.dtype.itemsize > stored.itemsize and value.size:
+        limits = np.iinfo(stored)
+        if value.min() < limits.min or value.max() > limits.max:
+            raise BackendError(f"{subject}: {TOO_LARGE}")
+    np.copyto(sink[: value.size * stored.itemsize].view(stored).reshape(value.shape), value, casting="unsafe")
+
+
 @dataclass(frozen=True, eq=False)
 class Buffer:
     nbytes: int
@@ -70,6 +82,13 @@ class Binding:
     writable: bool = False
     fills: int = 0  # the dispatch must write each of this many elements
     itemsize: int = 4
+
+    @property
+    def kind(self) -> str:
+        """In WebGPU's words."""
+        if self.buffer == SIZES:
+            return "uniform"
+        return "storage" if self.writable else "read-only-storage"
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-import copy
-import itertools
-import secrets
-import threading
-from abc import ABC, abstractmethod
-from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -21,15 +15,14 @@ from ulpine.engine.gpu.loop import Loop
 from ulpine.engine.gpu.player import Player
 from ulpine.engine.gpu.validation import run_validated
 from ulpine.engine.plan import Plan, Target
-from ulpine.engine.tracing import SEED, Trace, Tracer, run_on_host
+from ulpine.engine.stretches import Stretches
+from ulpine.engine.tracing import SEED, Trace
 from ulpine.errors import UsageError
 from ulpine.graph.model import Graph
 from ulpine.numerics.formats import Array
 from ulpine.ops.record import Value
 
-P = TypeVar("P")  # a player
 LAUNCHES = ("checked", "unchecked", "validate")
-_KEPT_PLANS = 8  # for each place at which a plan starts; each holds its own working memory
 
 
 @dataclass(frozen=True)
@@ -37,83 +30,6 @@ class KernelTime:
     kernel: str
     nodes: tuple[str, ...]
     seconds: float
-
-
-@dataclass(frozen=True, eq=False)
-class _Stretch(Generic[P]):
-    """A run of nodes, compiled."""
-
-    signature: Hashable  # the stretch before it, and the shapes and types that it starts from
-    assumed: Mapping[str, Array]
-    known: Mapping[str, Value]
-    stop: int
-    on_host: bool
-    player: P | None
-
-
-def _signature(value: Value) -> Hashable:
-    return (value.shape, value.dtype) if isinstance(value, np.ndarray) else None
-
-
-class Stretches(ABC, Generic[P]):
-    """Runs a graph as plans with host nodes between them. A subclass says what plays a plan."""
-
-    def __init__(self, graph: Graph, compiler: Compiler) -> None:
-        self.on_host: tuple[str, ...] = ()
-        self._graph, self._compiler = graph, compiler
-        self._tracer = Tracer(graph)
-        self._stretches: dict[int, list[_Stretch[P]]] = {}
-        self._lock = threading.Lock()
-        self._entropy, self._runs = secrets.randbits(32), itertools.count()
-
-    @abstractmethod
-    def _load(self, plan: Plan) -> P: ...
-
-    def _compile(self, trace: Trace, values: Mapping[str, Value]) -> Plan:
-        return self._compiler.compile(trace.computed)
-
-    def _run(
-        self, feed: Mapping[str, Value], play: Callable[[P, Mapping[str, Array]], dict[str, Array]]
-    ) -> dict[str, Value]:
-        graph = self._graph
-        if missing := [port.name for port in graph.inputs if port.name not in feed]:
-            raise UsageError(f"No value was given for the input {missing[0]!r}.")
-        given = ((port.name, feed[port.name]) for port in graph.inputs)
-        values = {name: np.asarray(value) if isinstance(value, np.generic) else value for name, value in given}
-        values[SEED] = np.array([self._entropy, next(self._runs) % 2**32], np.uint32)
-        own: set[str] = set()
-        on_host, start, stretch = [], 0, None
-        with self._lock:
-            while True:
-                stretch = self._stretch(start, stretch, values)
-                if stretch.player:
-                    results = play(stretch.player, values)
-                    values.update(results)
-                    own.update(results)
-                everything = ChainMap(values, dict(stretch.known), self._tracer.fixed)
-                if stretch.stop == len(graph.nodes):
-                    break
-                start = stretch.stop + stretch.on_host
-                if stretch.on_host:
-                    values.update(run_on_host(graph.nodes[stretch.stop], everything))
-                    on_host.append(graph.nodes[stretch.stop].label)
-            self.on_host = tuple(on_host)
-        names = (port.name for port in graph.outputs)
-        return {name: values[name] if name in own else copy.deepcopy(everything[name]) for name in names}
-
-    def _stretch(self, start: int, previous: _Stretch[P] | None, values: Mapping[str, Value]) -> _Stretch[P]:
-        signature = previous, *map(_signature, values.values())
-        kept = self._stretches.setdefault(start, [])
-        for place, stretch in enumerate(kept):
-            held = (values[name].tobytes() == value.tobytes() for name, value in stretch.assumed.items())
-            if stretch.signature == signature and all(held):
-                kept.insert(0, kept.pop(place))
-                return stretch
-        del kept[_KEPT_PLANS - 1 :]
-        trace = self._tracer.trace(start, values, previous.known if previous else {})
-        player = self._load(self._compile(trace, values)) if trace.computed else None
-        kept.insert(0, _Stretch(signature, trace.assumed, trace.known, trace.stop, trace.on_host, player))
-        return kept[0]
 
 
 class Engine(Stretches[Player]):
@@ -141,6 +57,7 @@ class Engine(Stretches[Player]):
         self.adapter = self._device.info
         super().__init__(graph, Compiler(target or self._device.target, fuse, launch == "validate"))
         self._launch, self._tune, self._dump = launch, tune, dump
+        self._checked = launch != "unchecked"
         self._dumped = 0
 
     def run(self, feed: Mapping[str, Value]) -> dict[str, Value]:
@@ -166,28 +83,26 @@ class Engine(Stretches[Player]):
     def _sole_player(self, feed: Mapping[str, Value]) -> Player | None:
         """The player of a plan that does all the work for any feed of these shapes, if there is one."""
         with self._lock:
-            values = {port.name: feed[port.name] for port in self._graph.inputs}
-            stretch = self._stretch(0, None, {**values, SEED: np.zeros(2, np.uint32)})
+            values = self._inputs(feed)
+            stretch = self._following(None, values, {**values, SEED: np.zeros(2, np.uint32)})
         player = stretch.player
         if player is None or stretch.assumed or self._launch == "validate":
             return None
         is_whole = stretch.stop == len(self._graph.nodes) and len(player.plan.outputs) == len(self._graph.outputs)
         return player if is_whole and all(transfer.name != SEED for transfer in player.plan.inputs) else None
 
-    def plans(self) -> list[Plan]:
-        """The plans that are kept, the most recently used of each place first."""
-        return [stretch.player.plan for kept in self._stretches.values() for stretch in kept if stretch.player]
-
     def _compile(self, trace: Trace, values: Mapping[str, Value]) -> Plan:
-        if not self._tune:
-            return super()._compile(trace, values)
-        from ulpine.engine.tuning import Tuner
+        if self._tune:
+            from ulpine.engine.tuning import Tuner
 
-        return Tuner(self._graph, self._device, self._compiler, self._launch != "unchecked").plan(trace, values)
+            plan = Tuner(self._graph, self._device, self._compiler, self._checked).plan(trace, values)
+        else:  # the driver compiles each kernel while the next are written
+            plan = self._compiler.compile(trace.computed, partial(self._device.pipeline, checked=self._checked))
+        self._write_sources(plan)
+        return plan
 
     def _load(self, plan: Plan) -> Player:
-        self._write_sources(plan)
-        return Player(self._device, plan, checked=self._launch != "unchecked")
+        return Player(self._device, plan, self._checked)
 
     def _write_sources(self, plan: Plan) -> None:
         if self._dump is None:

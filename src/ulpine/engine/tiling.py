@@ -33,6 +33,7 @@ class Blocking:
     across: int  # threads that share a row
     depth: int  # of a query, padded
     width: int  # of a value, padded
+    splits: int = 1  # workgroups that share out a query's keys; a second kernel merges their parts
 
     @property
     def threads(self) -> int:
@@ -44,7 +45,8 @@ class Blocking:
         return operands + self.across * self.rows
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.keys}_{self.thread_rows}x{self.keys // self.across}"
+        name = f"{self.rows}x{self.keys}_{self.thread_rows}x{self.keys // self.across}"
+        return name if self.splits == 1 else f"{name}_splits{self.splits}"
 
 
 def blockings(first: Contraction, second: Contraction, target: Target) -> list[Blocking]:

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -116,10 +117,8 @@ class Tuner:
 
     def _trial(self, results: Mapping[str, Tensor], divide: Callable[[Group, Target], Division]) -> Plan:
         """A plan whose kernels are being compiled."""
-        plan = replace(self.compiler, divide=divide, seen={}).compile(results)
-        for dispatch in plan.dispatches:
-            self.device.pipeline(dispatch, self.checked)
-        return plan
+        compiler = replace(self.compiler, divide=divide, seen={}, sources={})
+        return compiler.compile(results, partial(self.device.pipeline, checked=self.checked))
 
     def _race(self, trace: Trace, values: Mapping[str, Array], contests: Mapping[str, _Contest]) -> dict[str, Division]:
         rounds = range(max(len(contest.candidates) for contest in contests.values()))

@@ -11,8 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ulpine.engine.gpu.device import ALIGNMENT, fill
-from ulpine.engine.plan import FAULTS, SIZES, Binding, Dispatch, Plan, Target, naming, stored_as
+from ulpine.engine.plan import ALIGNMENT, FAULTS, SIZES, Binding, Dispatch, Plan, Target, fill, naming, stored_as
 from ulpine.numerics.formats import Array, DType
 
 FORMAT = 1
@@ -148,8 +147,5 @@ def _encode(plan: Plan, weights: _Weights) -> Json:
 
 
 def _kernel(dispatch: Dispatch) -> Json:
-    bindings = [
-        "uniform" if binding.buffer == SIZES else "storage" if binding.writable else "read-only-storage"
-        for binding in dispatch.bindings
-    ]
+    bindings = [binding.kind for binding in dispatch.bindings]
     return {"name": dispatch.kernel, "subject": naming(dispatch.nodes), "source": dispatch.source, "bindings": bindings}

@@ -11,7 +11,7 @@ import numpy as np
 
 from ulpine.engine.compiler import Compiler
 from ulpine.engine.plan import Plan, Target
-from ulpine.engine.session import Stretches
+from ulpine.engine.stretches import Stretches
 from ulpine.graph.model import Graph
 from ulpine.numerics.formats import Array
 from ulpine.ops.record import Value

@@ -18,11 +18,10 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ulpine.engine.gpu import native
 from ulpine.engine.gpu.native import Handle
-from ulpine.engine.plan import SIZES, Binding, Buffer, Dispatch, Target, naming
+from ulpine.engine.plan import ALIGNMENT, Binding, Buffer, Dispatch, Target, fill, naming
 from ulpine.errors import BackendError, UsageError
-from ulpine.numerics.formats import Array, DType
+from ulpine.numerics.formats import Array
 
-ALIGNMENT = 256  # of a binding's offset
 # wgpu takes memory from the driver in blocks: first 128 MiB for the device and 64 MiB for staging, then larger ones.
 # A buffer beyond those sizes gets exactly what it needs.
 _FIRST_ARENA = 100 << 20
@@ -70,15 +69,6 @@ def blaming(subject: str) -> Iterator[None]:
         yield
     except (wgpu.GPUError, MemoryError) as error:
         raise BackendError(f"{subject}: {str(error).strip()}") from error
-
-
-def fill(sink: Array, value: Array, stored: DType, subject: str) -> None:
-    """Writes an array, in row-major order and as `stored`, to the start of some bytes."""
-    if value.dtype.kind in "iu" and value.dtype.itemsize > stored.itemsize and value.size:
-        limits = np.iinfo(stored)
-        if value.min() < limits.min or value.max() > limits.max:
-            raise BackendError(f"{subject}: an int64 value does not fit in the 32 bits that this device has")
-    np.copyto(sink[: value.size * stored.itemsize].view(stored).reshape(value.shape), value, casting="unsafe")
 
 
 class Allocations:
@@ -140,19 +130,18 @@ class Device:
 
     def layout(self, bindings: Sequence[Binding]) -> tuple[Handle, Handle]:
         """The layouts of the bind group and of the pipeline."""
-        kinds = tuple(
-            "uniform" if b.buffer == SIZES else "storage" if b.writable else "read-only-storage" for b in bindings
-        )
+        kinds = tuple(binding.kind for binding in bindings)
         if kinds not in self._layouts:
             entries = [{"binding": n, "visibility": "COMPUTE", "buffer": {"type": k}} for n, k in enumerate(kinds)]
             group = self.handle.create_bind_group_layout(entries=entries)
-            self._layouts[kinds] = group, self.handle.create_pipeline_layout(bind_group_layouts=[group])
+            self._layouts.setdefault(kinds, (group, self.handle.create_pipeline_layout(bind_group_layouts=[group])))
         return self._layouts[kinds]
 
     def pipeline(self, dispatch: Dispatch, checked: bool) -> Future[Handle]:
         """Starts compiling the kernel, unless that has been done."""
 
-        def compile_(layout: Handle) -> Handle:
+        def compile_() -> Handle:
+            layout = self.layout(dispatch.bindings)[1]
             if checked:
                 module = self.handle.create_shader_module(code=dispatch.source)
             else:
@@ -160,7 +149,7 @@ class Device:
             return self.handle.create_compute_pipeline(layout=layout, compute={"module": module, "entry_point": "main"})
 
         key = dispatch.source, checked
-        future = self._pipelines.pop(key, None) or self.workers.submit(compile_, self.layout(dispatch.bindings)[1])
+        future = self._pipelines.pop(key, None) or self.workers.submit(compile_)
         self._pipelines[key] = future  # now the most recently used
         for stale in list(self._pipelines)[:-_KEPT_KERNELS] if len(self._pipelines) > _KEPT_KERNELS else ():
             self._pipelines.pop(stale, None)

@@ -10,10 +10,10 @@ from itertools import accumulate, groupby, islice
 import numpy as np
 
 from ulpine.engine.gpu import native
-from ulpine.engine.gpu.device import Device, blaming, fill
+from ulpine.engine.gpu.device import Device, blaming
 from ulpine.engine.gpu.native import Copy, Handle, Move
 from ulpine.engine.gpu.player import Player
-from ulpine.engine.plan import FAULTS, Transfer
+from ulpine.engine.plan import FAULTS, Transfer, fill
 from ulpine.errors import BackendError
 from ulpine.graph.loop import HostLoop
 from ulpine.numerics.formats import Array
@@ -156,9 +156,8 @@ class _Round:
         native.unmap(self._download)
         columns = {}
         for transfer, offset in zip(self._outputs, self._output_offsets, strict=False):
-            elements = rows[:, offset : offset + _nbytes(transfer)].view(transfer.stored)[
-                :, : math.prod(transfer.shape)
-            ]
+            padded = rows[:, offset : offset + _nbytes(transfer)].view(transfer.stored)
+            elements = padded[:, : math.prod(transfer.shape)]
             columns[transfer.name] = elements.astype(transfer.dtype).reshape(count, *transfer.shape)
         if fault := int(np.max(columns.pop("", 0))):
             self._player.device.handle.queue.write_buffer(self._player.ranges[FAULTS][0], 0, bytes(4))

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from concurrent.futures import wait
 
 import numpy as np
 
 from ulpine.engine.gpu import native
-from ulpine.engine.gpu.device import ALIGNMENT, Allocations, Device, blaming, fill
+from ulpine.engine.gpu.device import Allocations, Device, blaming
 from ulpine.engine.gpu.native import Copy, Handle
-from ulpine.engine.plan import FAULTS, SIZES, Dispatch, Plan, Transfer, naming
+from ulpine.engine.plan import ALIGNMENT, FAULTS, SIZES, Dispatch, Plan, Transfer, fill, naming
 from ulpine.errors import BackendError
-from ulpine.numerics.formats import Array
+from ulpine.numerics.formats import Array, DType
 
 # wgpu 0.33 never frees unsubmitted commands, nor their kernels. So a plan that runs only a few times leaves none.
 _RUNS_BEFORE_RECORDING_AHEAD = 4
 _WORKING = "STORAGE|COPY_SRC|COPY_DST"
-_SHARED_COPY = 1 << 20  # bytes for each thread, where a large input is copied by several
+_SHARED_COPY = 1 << 20  # bytes for each thread, where a large tensor is copied by several
+_COPIERS = 8
 _CLOCKED = 2048  # a query set holds at most 4,096 timestamps
 
 
@@ -108,20 +110,25 @@ class Player:
         if not self._idle:
             self._reset()
         self._idle = False
-        for transfer, (staging, _, nbytes) in zip(self.plan.inputs, self._uploads, strict=True):
-            sink, value, subject = native.mapped(staging), values[transfer.name], f"tensor {transfer.name}"
-            threads = min(nbytes // _SHARED_COPY, 8)
-            if threads < 2:
-                fill(sink, value, transfer.stored, subject)
-                continue
-            flat, share = value.reshape(-1), -(-value.size // threads)
-            parts = [
-                (sink[at * transfer.stored.itemsize :], flat[at : at + share]) for at in range(0, flat.size, share)
-            ]
-            for done in [self.device.workers.submit(fill, *part, transfer.stored, subject) for part in parts]:
-                done.result()
-        for staging, _, _ in self._uploads:
+        for transfer, (staging, _, _) in zip(self.plan.inputs, self._uploads, strict=True):
+            self._copy(native.mapped(staging), values[transfer.name], transfer.stored, f"tensor {transfer.name}")
             native.unmap(staging)
+
+    def _copy(self, sink: Array, value: Array, stored: DType, subject: str) -> None:
+        """`fill`, on several threads if the array is large."""
+        threads = min(value.nbytes // _SHARED_COPY, _COPIERS)
+        if threads < 2:
+            fill(sink, value, stored, subject)
+            return
+        flat, share = value.reshape(-1), -(-value.size // threads)
+        own, *others = ((sink[at * stored.itemsize :], flat[at : at + share]) for at in range(0, flat.size, share))
+        copies = [self.device.workers.submit(fill, *part, stored, subject) for part in others]
+        try:
+            fill(*own, stored, subject)
+        finally:
+            wait(copies)  # none may outlast the mapping
+        for done in copies:
+            done.result()
 
     def _collect(self) -> dict[str, Array]:
         readable = [staging for _, staging, _ in self._downloads]
@@ -129,7 +136,12 @@ class Player:
         results = {}
         for transfer, staging in zip(self.plan.outputs, readable, strict=False):
             elements = native.mapped(staging).view(transfer.stored)[: math.prod(transfer.shape)]
-            results[transfer.name] = elements.astype(transfer.dtype).reshape(transfer.shape)
+            result = np.empty(elements.size, transfer.dtype)
+            if transfer.dtype == transfer.stored:
+                self._copy(result.view(np.uint8), elements, transfer.dtype, f"tensor {transfer.name}")
+            else:
+                np.copyto(result, elements, casting="unsafe")
+            results[transfer.name] = result.reshape(transfer.shape)
         fault = int(native.mapped(readable[-1]).view(np.uint32)[0]) if self.plan.faults else 0
         for staging in readable:
             native.unmap(staging)

@@ -12,7 +12,19 @@ import numpy as np
 from ulpine.engine.ir import functions
 from ulpine.engine.ir.index import ZERO, Point, confine, ravel, unravel
 from ulpine.engine.ir.scalar import Literal, Scalar, inside, where
-from ulpine.engine.ir.tensor import FLOAT, Constant, Contraction, Element, Map, Reduction, Shape, Softmax, Tensor, View
+from ulpine.engine.ir.tensor import (
+    FLOAT,
+    Constant,
+    Contraction,
+    Element,
+    Map,
+    Reduction,
+    Reshaped,
+    Shape,
+    Softmax,
+    Tensor,
+    View,
+)
 from ulpine.engine.ir.types import kind_of
 from ulpine.numerics.formats import Array, DType
 
@@ -81,7 +93,10 @@ def reshape(x: Tensor, shape: Iterable[int]) -> Tensor:
         raise ValueError(f"shape {x.shape} cannot be reshaped to {sizes}")
     if sizes == x.shape:
         return x
-    return view(sizes, x.dtype, lambda point: x.at(unravel(ravel(point, sizes), x.shape)))
+    if not x.size:
+        return constant(np.empty(sizes, x.dtype))
+    original = x.original if isinstance(x, Reshaped) else x
+    return Reshaped(sizes, x.dtype, lambda point: original.at(unravel(ravel(point, sizes), original.shape)), original)
 
 
 def strided(x: Tensor, ranges: Sequence[range]) -> Tensor:

@@ -106,6 +106,13 @@ class View(Tensor):
 
 
 @dataclass(eq=False)
+class Reshaped(View):
+    """An ordinary view, marked so that a rule can go back to the axes in which the elements lie."""
+
+    original: Tensor
+
+
+@dataclass(eq=False)
 class Map(Tensor):
     """Each element is a formula of its position. Fusion decides in which kernel, and whether it is stored."""
 

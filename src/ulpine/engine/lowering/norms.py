@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Collection
 from functools import partial
@@ -11,7 +12,7 @@ from ulpine.engine.ir import build, elementary
 from ulpine.engine.ir import functions as fn
 from ulpine.engine.ir.build import fold, pointwise
 from ulpine.engine.ir.scalar import Scalar, where
-from ulpine.engine.ir.tensor import FLOAT, Tensor
+from ulpine.engine.ir.tensor import FLOAT, Reshaped, Tensor
 from ulpine.engine.lowering.casts import cast_to
 from ulpine.engine.lowering.pools import pooled
 from ulpine.engine.lowering.products import along_channels
@@ -19,6 +20,9 @@ from ulpine.engine.lowering.reductions import mean, p_norm, squares
 from ulpine.engine.lowering.rule import Op, rule
 from ulpine.numerics.formats import DType
 from ulpine.ops.arguments import axis_of
+
+_LONG = 4096  # beyond so many elements, statistics are taken in parts, which spreads few of them over the whole device
+_LEAST_PART = 16
 
 
 class Standardised(NamedTuple):
@@ -31,11 +35,38 @@ class Standardised(NamedTuple):
 
 
 def standardised(x: Tensor, axes: Collection[int], epsilon: float, *, centred: bool = True) -> Standardised:
+    if centred and (inner := _part(x, axes)):
+        return _standardised_in_parts(x, inner, [axis for axis in axes if axis not in inner], epsilon)
     centre = mean(x, axes) if centred else build.full((), FLOAT, 0)
     deviations = pointwise(operator.sub, x, centre, dtype=FLOAT) if centred else x
     variance = mean(squares(deviations), axes)
-    inverse = pointwise(lambda value: 1 / fn.sqrt(value + epsilon), variance)
+    inverse = _inverse_deviation(variance, epsilon)
     return Standardised(pointwise(operator.mul, deviations, inverse, dtype=FLOAT), centre, variance, inverse)
+
+
+def _inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
+    return pointwise(lambda value: 1 / fn.sqrt(value + epsilon), variance)
+
+
+def _part(x: Tensor, axes: Collection[int]) -> list[int]:
+    """The last few of the axes, if it pays to take statistics along them first."""
+    ordered = sorted(axes)
+    lengths = [math.prod(x.shape[axis] for axis in ordered[start:]) for start in range(len(ordered))]
+    starts = [start for start, length in enumerate(lengths) if _LEAST_PART <= length < lengths[0]]
+    return ordered[starts[-1] :] if starts and lengths[0] > _LONG else []
+
+
+def _standardised_in_parts(x: Tensor, inner: Collection[int], outer: Collection[int], epsilon: float) -> Standardised:
+    """The variance of the whole is the mean variance within its parts, plus the variance of their means."""
+    parts = standardised(x, inner, epsilon)
+    centre = mean(parts.mean, outer)
+    spreads = pointwise(
+        lambda own, part, whole: own + (part - whole) * (part - whole), parts.variance, parts.mean, centre
+    )
+    variance = mean(spreads, outer)
+    inverse = _inverse_deviation(variance, epsilon)
+    values = pointwise(lambda value, whole, factor: (value - whole) * factor, x, centre, inverse, dtype=FLOAT)
+    return Standardised(values, centre, variance, inverse)
 
 
 def scaled(dtype: DType, x: Tensor, scale: Tensor, *bias: Tensor) -> Tensor:
@@ -64,9 +95,13 @@ def group_normalization(op: Op) -> Tensor:
     x = op[0]
     groups = op.attr("num_groups", x.shape[1])
     grouped = build.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    # PyTorch exports a group norm as an instance norm of a reshaped image, whose own axes tell how it lies in memory.
+    image = x.original.shape if isinstance(x, Reshaped) and groups == x.shape[1] else ()
+    if len(image) > x.rank and image[0] == x.shape[0] and image[1] % groups == 0:
+        grouped = build.reshape(x, (image[0], groups, image[1] // groups, *image[2:]))
     norm = standardised(grouped, range(2, grouped.rank), op.attr("epsilon", 1e-5))
     # There is a scale and a bias for each channel, but in opset 18 for each group.
-    weights = (build.reshape(w, (groups, w.size // groups, *[1] * (x.rank - 2))) for w in op.tensors[1:])
+    weights = (build.reshape(w, (groups, w.size // groups, *[1] * (grouped.rank - 3))) for w in op.tensors[1:])
     return build.reshape(scaled(x.dtype, norm.values, *weights), x.shape)
 
 

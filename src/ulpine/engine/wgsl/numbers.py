@@ -37,10 +37,10 @@ def literal(value: float, kind: Kind) -> str:
         raise UnsupportedError(f"the constant {number} does not fit in {kind}")
     if kind == "u32":
         return size(number)
+    if abs(number) < 1 << 31:
+        return f"{kind}({size(number)})" if number >= 0 else f"(-{kind}({size(-number)}))"
     if kind == "i32":
-        return f"i32(«{number}u»)" if number >= 0 else f"i32({number})"
-    if 0 <= number < 1 << 32:
-        return f"{kind}({size(number)})"
+        return f"i32({number})"
     if kind == "u64":
         return f"{number}lu"
     return f"({number + 1}li - 1li)" if number == limits.min else f"({number}li)"

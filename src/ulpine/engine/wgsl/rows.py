@@ -30,16 +30,22 @@ class _Rows:
         self.across = self._rows_are_adjacent()
         self.wide = not self.across and self.length % 4 == 0
         self.items = self.length // 4 if self.wide else self.length
-        # Few rows need many threads each to fill the device; many rows are better served by long turns.
-        crowded = self.count * self.items > setting.target.cores * 2048
-        self.team = min(power_of_two(self.items / (_UNROLLED if crowded or self.across else 1)), _MOST_THREADS)
-        if self.across:
-            self.team = min(self.team, 8 if crowded else 32)
+        self.team = self._team_size(setting.target.cores)
         self.teams = max((_MOST_THREADS if self.across else 64) // self.team, 1)
         self.turns = -(-self.items // self.team)
         self.shared: list[str] = []
         self.per_row: dict[Tensor, Value] = {}
         self.per_turn: list[dict[Tensor, Value]] = [{} for _ in range(min(self.turns, _UNROLLED))]
+
+    def _team_size(self, cores: int) -> int:
+        """Few rows need many threads each to fill the device; many rows are better served by long turns."""
+        crowded = self.count * self.items > cores * 2048
+        team = min(power_of_two(self.items / (_UNROLLED if crowded or self.across else 1)), _MOST_THREADS)
+        if not self.across:
+            return team
+        # Small teams put many adjacent rows in a workgroup, which then reads whole lines of memory.
+        filling = power_of_two(2 * cores * _MOST_THREADS / self.count)
+        return min(team, max(8 if crowded else 32, filling), _MOST_THREADS)
 
     def _rows_are_adjacent(self) -> bool:
         """Whether neighbouring rows, not neighbouring columns, lie side by side in memory."""

@@ -32,7 +32,7 @@ from ulpine.engine.ir.scalar import (
 )
 from ulpine.engine.ir.tensor import Constant, Map, Tensor
 from ulpine.engine.ir.types import Kind, UnsupportedError
-from ulpine.engine.plan import PADDING, Target, stored_as
+from ulpine.engine.plan import PADDING, TOO_LARGE, Target, stored_as
 from ulpine.engine.wgsl import numbers
 from ulpine.engine.wgsl.code import Code, Value
 from ulpine.engine.wgsl.memory import Slot
@@ -41,7 +41,6 @@ from ulpine.engine.wgsl.numbers import size
 LANE = variable("lane", 4)
 _MIXED = ("{} + {}", "{} - {}", "{} * {}", "{} / {}")  # these take a vector and a scalar together
 _WIDENING = ("$T({})", "i64", "i32")
-_TOO_LARGE = "an int64 value does not fit in the 32 bits that this device has"
 
 
 @dataclass(frozen=True)
@@ -209,9 +208,8 @@ class Writer(Code):
         if scalar.form in _MIXED[:3] or (scalar.form == "$T({})" and scalar.operands[0].kind != "bool"):
             floats = (Named(o.kind, v.text, v.wide).to("f32") for o, v in zip(scalar.operands, operands, strict=True))
             estimate = Apply("f32", scalar.form, tuple(floats))
-            self._require(
-                self.value((estimate >= (0 if scalar.kind == "u64" else -2e9)) & (estimate < 2e9)), _TOO_LARGE
-            )
+            least = 0 if scalar.kind == "u64" else -2e9
+            self._require(self.value((estimate >= least) & (estimate < 2e9)), TOO_LARGE)
 
     def _helper(self, call: Apply, function: Function, wide: bool) -> str:
         """Defines the function for these operands, and for four lanes of them if `wide`. Returns its name."""

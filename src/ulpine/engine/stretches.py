@@ -1,0 +1,157 @@
+"""Running a graph as plans with host nodes between them, and keeping those plans for each shape of the inputs."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import itertools
+import secrets
+import threading
+from abc import ABC, abstractmethod
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from ulpine.engine.compiler import Compiler
+from ulpine.engine.plan import Plan
+from ulpine.engine.tracing import SEED, Trace, Tracer, run_on_host
+from ulpine.errors import UsageError
+from ulpine.graph.model import Graph
+from ulpine.numerics.formats import Array
+from ulpine.ops.record import Value
+
+P = TypeVar("P")  # a player
+_KEPT_PLAYERS = 8  # for each node at which a plan starts; each holds its own working memory on the device
+_KEPT_BYTES = 256 << 20  # of host memory, for plans without a player: a new player costs far less than a new plan
+_DISPATCH_BYTES = 1 << 10  # about what a dispatch takes there
+
+
+@dataclass(eq=False)
+class Stretch(Generic[P]):
+    """A run of nodes, compiled."""
+
+    signature: Hashable  # the stretch before it, and the shapes and types of the values that have arrived since
+    assumed: Mapping[str, Array]
+    known: dict[str, Value]
+    stop: int
+    on_host: bool
+    plan: Plan | None
+    nbytes: int  # of host memory that it alone holds
+    player: P | None = None
+
+    def serves(self, signature: Hashable, values: Mapping[str, Value]) -> bool:
+        held = (values[name].tobytes() == value.tobytes() for name, value in self.assumed.items())
+        return self.signature == signature and all(held)
+
+
+def _signature(value: Value) -> Hashable:
+    return (value.shape, value.dtype) if isinstance(value, np.ndarray) else None
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many small objects that live until its end. Searching them for cycles takes a fifth of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Stretches(ABC, Generic[P]):
+    """A subclass says what plays a plan."""
+
+    def __init__(self, graph: Graph, compiler: Compiler) -> None:
+        self.on_host: tuple[str, ...] = ()
+        self._graph, self._compiler = graph, compiler
+        self._tracer = Tracer(graph)
+        self._stretches: dict[int, list[Stretch[P]]] = {}  # by their first node, the most recently used first
+        self._lock = threading.Lock()
+        self._entropy, self._runs = secrets.randbits(32), itertools.count()
+
+    def plans(self) -> list[Plan]:
+        """The plans that are kept, the most recently used of each place first."""
+        return [stretch.plan for kept in self._stretches.values() for stretch in kept if stretch.plan]
+
+    @abstractmethod
+    def _load(self, plan: Plan) -> P: ...
+
+    def _compile(self, trace: Trace, values: Mapping[str, Value]) -> Plan:
+        return self._compiler.compile(trace.computed)
+
+    def _inputs(self, feed: Mapping[str, Value]) -> dict[str, Value]:
+        if missing := [port.name for port in self._graph.inputs if port.name not in feed]:
+            raise UsageError(f"No value was given for the input {missing[0]!r}.")
+        given = ((port.name, feed[port.name]) for port in self._graph.inputs)
+        return {name: np.asarray(value) if isinstance(value, np.generic) else value for name, value in given}
+
+    def _run(
+        self, feed: Mapping[str, Value], play: Callable[[P, Mapping[str, Array]], dict[str, Array]]
+    ) -> dict[str, Value]:
+        nodes, arrived = self._graph.nodes, self._inputs(feed)
+        values = {**arrived, SEED: np.array([self._entropy, next(self._runs) % 2**32], np.uint32)}
+        own: set[str] = set()
+        on_host, stretch = [], None
+        with self._lock:
+            while True:
+                stretch = self._following(stretch, arrived, values)
+                if stretch.player:
+                    results = play(stretch.player, values)
+                    values.update(results)
+                    own.update(results)
+                everything = ChainMap(values, stretch.known, self._tracer.fixed)
+                if stretch.stop == len(nodes):
+                    break
+                arrived = {}
+                if stretch.on_host:
+                    arrived = run_on_host(nodes[stretch.stop], everything)
+                    values.update(arrived)
+                    on_host.append(nodes[stretch.stop].label)
+            self.on_host = tuple(on_host)
+        names = (port.name for port in self._graph.outputs)
+        return {name: values[name] if name in own else copy.deepcopy(everything[name]) for name in names}
+
+    def _following(
+        self, previous: Stretch[P] | None, arrived: Mapping[str, Value], values: Mapping[str, Value]
+    ) -> Stretch[P]:
+        """The next stretch, ready to play. Of the `values`, only those that `arrived` can have new shapes."""
+        start = previous.stop + previous.on_host if previous else 0
+        signature = previous, *map(_signature, arrived.values())
+        kept = self._stretches.setdefault(start, [])
+        if stretch := next((stretch for stretch in kept if stretch.serves(signature, values)), None):
+            kept.remove(stretch)
+        else:
+            self._make_room(kept)
+            with _collector_paused():
+                trace = self._tracer.trace(start, values, previous.known if previous else {})
+                plan = self._compile(trace, values) if trace.computed else None
+            nbytes = self._own_bytes(trace, plan)
+            stretch = Stretch(signature, trace.assumed, trace.known, trace.stop, trace.on_host, plan, nbytes)
+        kept.insert(0, stretch)
+        if len(kept) > _KEPT_PLAYERS:
+            kept[_KEPT_PLAYERS].player = None
+        if stretch.plan and stretch.player is None:
+            stretch.player = self._load(stretch.plan)
+        return stretch
+
+    def _make_room(self, kept: list[Stretch[P]]) -> None:
+        totals = itertools.accumulate(stretch.nbytes for stretch in kept[_KEPT_PLAYERS:])
+        fitting = sum(total <= _KEPT_BYTES // len(self._stretches) for total in totals)
+        del kept[_KEPT_PLAYERS + fitting :]
+
+    def _own_bytes(self, trace: Trace, plan: Plan | None) -> int:
+        constants = [buffer.contents for buffer in plan.buffers] if plan else []
+        held = _by_address([*constants, *trace.known.values(), *trace.assumed.values()])
+        weights = _by_address(self._tracer.fixed.values())
+        dispatches = len(plan.dispatches) if plan else 1
+        return dispatches * _DISPATCH_BYTES + sum(array.nbytes for at, array in held.items() if at not in weights)
+
+
+def _by_address(values: Iterable[Value]) -> dict[int, Array]:
+    return {value.ctypes.data: value for value in values if isinstance(value, np.ndarray)}

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from enum import IntEnum
 
 import numpy as np
 
-from ulpine.diagnose.audit import Audit
-from ulpine.diagnose.bench import Outputs
 from ulpine.diagnose.ruling import pairs
 from ulpine.numerics.compare import distance, finite_part, magnitude, pooled, unmasked, worst
 from ulpine.numerics.formats import FLOAT32, Array, is_float
+from ulpine.ops.record import Value
 
 # The exposed run, judged node by node, is a sample of the backend's rounding. Another sample stays within this many of
 # its deviations, or has to be looked into: exceeding it accuses no one.
@@ -26,14 +26,14 @@ class Agreement(IntEnum):
     APART = 2
 
 
-def agreement(outputs: Outputs, audit: Audit) -> Agreement:
-    """How other outputs of the model stand to those of the exposed run."""
+def agreement(outputs: Mapping[str, Value], sample: Mapping[str, Value], exact: Mapping[str, Value]) -> Agreement:
+    """How outputs stand to the `sample` of them that the exposed run gave."""
     worst_case = Agreement.SAME
     for output, value in outputs.items():
-        if output not in audit.exact or output not in audit.values:
+        if output not in exact or output not in sample:
             continue
-        exacts = {name: exact for name, _, exact in pairs(output, value, audit.exact[output])}
-        for name, got, exposed in pairs(output, value, audit.values[output][0]):
+        exacts = {name: right for name, _, right in pairs(output, value, exact[output])}
+        for name, got, exposed in pairs(output, value, sample[output]):
             worst_case = max(worst_case, agreement_of(got, exposed, exacts.get(name, exposed)))
     return worst_case
 
@@ -48,9 +48,11 @@ def agreement_of(got: Array, exposed: Array, exact: Array) -> Agreement:
         return Agreement.APART
     noise, data = finite_part(distance(exposed, exact)), unmasked(exact)
 
+    needed = gap / _SAMPLES_APART - FLOAT32.u * finite_part(np.abs(exact))  # the deviation that would explain it
+    doubtful = needed > noise
+
     def beyond(deviation: Array) -> int:
-        bound = _SAMPLES_APART * (np.maximum(noise, deviation) + FLOAT32.u * finite_part(np.abs(exact)))
-        return int(np.count_nonzero(gap > bound))
+        return int(np.count_nonzero(doubtful & (needed > deviation)))
 
     # A few elements of a large tensor are small by cancellation, and have the noise of their row, not of their size.
     by_row = pooled(np.square(np.where(data, noise, 0)), data)

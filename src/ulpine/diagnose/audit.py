@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpine.diagnose.bench import Bench, Standing
+from ulpine.diagnose.bench import Bench, Outputs, Standing
 from ulpine.diagnose.envelope import keep
 from ulpine.diagnose.findings import NodeResult, Place, Status
 from ulpine.diagnose.options import Progress
@@ -47,6 +47,11 @@ class Audit:
     @cached_property
     def static(self) -> frozenset[str]:
         return static_names(self.graph)
+
+    @property
+    def exposed(self) -> dict[str, Value]:
+        """The model's outputs in the exposed run."""
+        return {name: self.values[name][0] for name in self.exact}
 
     def free_of(self, nodes: Collection[Node]) -> set[str]:
         """The model's outputs that depend on none of these nodes."""
@@ -177,3 +182,8 @@ class _Chain:
 def relative_error(got: Value, exact: Value) -> float:
     """The largest difference as a share of the largest exact magnitude."""
     return max((Comparison(n, g, e, g.dtype, float).error for n, g, e in pairs("", got, exact)), default=0.0)
+
+
+def differ(one: Outputs, other: Outputs) -> bool:
+    """Whether any tensor that two runs both gave is not the same in them."""
+    return any(relative_error(value, other[name]) for name, value in one.items() if name in other)

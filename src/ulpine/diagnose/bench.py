@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from ulpine.backends.protocol import Backend, Run
+from ulpine.diagnose.agreement import Agreement, agreement
 from ulpine.diagnose.arithmetic import Arithmetic, flush_subnormals
 from ulpine.diagnose.envelope import Envelope
 from ulpine.diagnose.precision import Hypothesis, prove
@@ -97,12 +98,15 @@ class Bench:
                 return Standing("imprecise", ruling, format.name)
         return Standing("suspect", ruling)
 
-    def is_wrong(self, piece: Piece, got: Outputs) -> Ruling | None:
-        """The test for a result that no rounding explains."""
+    def is_wrong(self, piece: Piece, got: Outputs, sample: Outputs | None = None) -> Ruling | None:
+        """The test for a result that no rounding explains. One that is as near as a right `sample` needs no reruns."""
         if is_single(piece):
             standing = self.stand(*lone_call(piece, got), piece.graph.weights)
             return standing.ruling if standing.status == "suspect" else None
-        ruling = Envelope(piece, self.arithmetic, self.seed).rule(got)
+        envelope = Envelope(piece, self.arithmetic, self.seed)
+        if sample and agreement(got, sample, envelope.exact) == Agreement.SAME:
+            return None
+        ruling = envelope.rule(got)
         return None if passes(ruling) else ruling
 
     def is_imprecise(self, piece: Piece, got: Outputs) -> Ruling | None:

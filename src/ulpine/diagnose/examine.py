@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 from ulpine.backends.protocol import Backend, Run
 from ulpine.diagnose.agreement import agreement
 from ulpine.diagnose.arithmetic import Arithmetic
-from ulpine.diagnose.audit import Audit, audit, place_of
+from ulpine.diagnose.audit import Audit, audit, differ, place_of
 from ulpine.diagnose.bench import Bench, Outputs
 from ulpine.diagnose.confirm import confirm, precision_faults
 from ulpine.diagnose.context import context_faults
@@ -121,7 +121,7 @@ def _find_faults(
     if unstable := steadiness.fault:
         faults = [unstable, *(fault for fault in faults if fault.nodes != unstable.nodes)]
     search = Search(bench, found, [node for fault in faults for node in fault.nodes])
-    outputs = max(runs, key=lambda run: (agreement(run, found), influence.distance(run)), default=None)
+    outputs = _furthest(runs, found, influence)
     faults += context_faults(bench, found, search, confirmed)
     if outputs is not None:
         faults += whole_faults(bench, found, search, influence, untouched, outputs, options.progress)
@@ -148,6 +148,15 @@ def _find_faults(
         notes.append(f"Not compared with --expected, since no one result is the right one there: {', '.join(loose)}.")
     faults += expected_faults(bench, found, influence, outputs or {}, {n: expected[n] for n in expected if n in fixed})
     return faults + _gaps(found, faults, runs), words, notes
+
+
+def _furthest(runs: Sequence[Outputs], found: Audit, influence: Influence) -> Outputs | None:
+    """The run that is least like the exposed one."""
+    if not (others := [run for run in runs[1:] if differ(run, runs[0])]):
+        return runs[0] if runs else None
+    return max(
+        [runs[0], *others], key=lambda run: (agreement(run, found.exposed, found.exact), influence.distance(run))
+    )
 
 
 def _gaps(found: Audit, faults: Sequence[Fault], runs: Sequence[Outputs]) -> list[Fault]:

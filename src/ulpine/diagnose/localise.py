@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from ulpine.diagnose.audit import Audit
@@ -66,10 +68,12 @@ class Search:
         index = self.order.index(node) if node in self.order else 0
         return self.order[max(index - _WINDOW * 3 // 4, 0) : index + _WINDOW // 4]
 
-    def sweep(self, progress: Progress, windows: Sequence[Sequence[Node]]) -> None:
+    def sweep(self, progress: Progress, windows: Sequence[Sequence[Node]], *, screen: bool = False) -> None:
+        """With `screen`, a window passes if it agrees with the exposed run, as the whole model would have."""
         for index, window in enumerate(windows):
             progress("testing groups of nodes", index, len(windows))
-            self.exhaust(window)
+            if not (screen and self._passes_screen(window)):
+                self.exhaust(window)
 
     def exhaust(self, nodes: Sequence[Node]) -> None:
         """Takes failing groups out of `nodes` until the rest is right."""
@@ -95,6 +99,17 @@ class Search:
             else:
                 self._audit.clear(node, "as one of a group")
         self.faults.append(fault)
+
+    def _passes_screen(self, nodes: Sequence[Node]) -> bool:
+        audit, key = self._audit, frozenset(with_dequantisers(self._audit.graph, nodes))
+        is_sample = key.isdisjoint(self.barred | audit.cleared) and all(audit.results[n].status == "sound" for n in key)
+        if not is_sample or key in self._tried:
+            return False
+        piece = audit.cut(set(key))
+        sample = {port.name: audit.values[port.name][0] for port in piece.graph.outputs}
+        if failure := self._bench.trial(piece, partial(self._bench.is_wrong, sample=sample)):
+            self._tried[key] = replace(failure, test=self._bench.is_wrong)  # a shrunk piece has no sample
+        return failure is None
 
     def _fails(self, nodes: Sequence[Node]) -> Failure | None:
         key = frozenset(with_dequantisers(self._audit.graph, nodes))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ulpine.diagnose.audit import Audit, relative_error
+from ulpine.diagnose.audit import Audit, differ, relative_error
 from ulpine.diagnose.bench import Bench, Outputs
 from ulpine.diagnose.explain import describe, explain_values
 from ulpine.diagnose.faults import Fault
@@ -34,7 +34,7 @@ def stability(bench: Bench, audit: Audit, runs: Sequence[Outputs], doubted: Sequ
     if audit.draws and len(runs) > 1:
         with suppress(BackendError):
             runs = bench.run(audit.cut(rest), len(runs)).outputs if (rest := set(audit.results) - audit.opaque) else ()
-    varied = any(relative_error(run[name], runs[0][name]) for run in runs[1:] for name in run)
+    varied = any(differ(run, runs[0]) for run in runs[1:])
     steady = f"{len(runs)} runs are bit-identical{pinned}" if len(runs) > 1 else ""
     if not varied and not doubted:
         return Stability(steady)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ulpine.diagnose.agreement import COVER, Agreement, agreement
-from ulpine.diagnose.audit import Audit, relative_error
+from ulpine.diagnose.audit import Audit, differ
 from ulpine.diagnose.bench import Bench, Failure, Outputs
 from ulpine.diagnose.envelope import Envelope
 from ulpine.diagnose.explain import describe, explain_values
@@ -36,13 +36,14 @@ def whole_faults(
     progress: Progress,
 ) -> list[Fault]:
     """Searches the model for failing groups if its outputs call for it. Gives the fault that no group accounts for."""
-    exposed = {name: audit.values[name][0] for name in audit.exact}
+    exposed = audit.exposed
     unjudged = any(result.status == "unjudged" for result in audit.results.values())
-    state = Agreement.APART if unjudged or audit.opaque else agreement(outputs, audit)
-    differs = any(relative_error(outputs[name], exposed[name]) for name in exposed if name in outputs)
+    state = Agreement.APART if unjudged or audit.opaque else agreement(outputs, exposed, audit.exact)
+    differs = differ(outputs, exposed)
     narrow = _narrow_when_untouched(bench, audit, influence, outputs) if state == Agreement.APART else []
-    if state > Agreement.SAME or (differs and len(search.windows()) == 1):  # one window costs one run
-        search.sweep(progress, search.windows())
+    windows = search.windows()
+    if state > Agreement.SAME or (differs and len(windows) == 1):  # one window costs one run
+        search.sweep(progress, windows, screen=len(windows) > 1)
     is_worse = influence.distance(outputs) > _WORSE * influence.distance(exposed) > _WORSE * COVER
     if (is_worse and not search.faults) or (differs and _rounds_to_bf16(bench, audit)):
         search.sweep(progress, search.combs())

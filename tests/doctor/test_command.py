@@ -29,6 +29,13 @@ def test_layers_have_a_column_for_each_backend_and_a_result_for_each_case(doctor
     assert not (tmp_path / "ulpine-out").exists()
 
 
+def test_operators_narrow_the_suites(doctor):
+    result = doctor("--on", "numpy", "--only", "layers,tanh", "--only", "MaxPool", "--json", "-")
+    document = json.loads(result.stdout)
+    assert [entry["case"] for entry in document["results"]] == ["MaxPool2d", "Tanh"]
+    assert "layers; only MaxPool, Tanh" in document["paste"]
+
+
 def test_a_fault_exits_1_and_leaves_one_repro(doctor, tmp_path):
     result = doctor("--on", "onnxruntime", "--only", "random", "--json", "-")
     document = json.loads(result.stdout)
@@ -42,7 +49,8 @@ def test_a_fault_exits_1_and_leaves_one_repro(doctor, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--only", "layer"], "choose from devices, layers"),
+        (["--only", "layer"], "(did you mean layers?); choose from devices, layers"),
+        (["--on", "numpy", "--only", "random,Conv"], "No case of random has Conv"),
         (["--on", "tensorflow"], "no backend called"),
         (["--seed", "-1"], "not negative"),
         (["--on", "numpy", "--timeout", "0"], "positive number"),

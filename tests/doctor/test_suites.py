@@ -21,6 +21,16 @@ from ulpine.diagnose.findings import Finding
 from ulpine.diagnose.options import Options
 from ulpine.graph.proto import to_proto
 
+ONNXRUNTIME_FAULTS = {
+    "padding: Conv SAME_UPPER with a stride above its size": "wrong",
+    "large means: GroupNormalization": "imprecise",
+    "fused MatMul: Transpose and a vector": "wrong",
+    "fused norms: by the fourth moment": "wrong",
+    "rewrites: integer (1 / a) · b": "wrong",
+    "Bernoulli: with seeds": "wrong",
+    "Bernoulli: without seeds": "wrong",
+}
+
 
 @cache
 def by_name(suite, seed=0):
@@ -51,24 +61,22 @@ def test_the_aimed_cases_are_valid_models(family):
         assert all(output.type.tensor_type.elem_type for output in model.graph.output), case.name
 
 
-def test_onnxruntime_is_sound_but_for_its_real_faults(real):
+def test_onnxruntime_raises_no_alarm_but_for_its_real_faults(real):
+    """A later release may mend any of these."""
     checkup = ulpine.doctor(real("onnxruntime"), only=["layers", "operators", "random"])
     alarms = {outcome.case: outcome.status for outcome in checkup.outcomes if outcome.faults}
-    assert alarms == {
-        "padding: Conv SAME_UPPER with a stride above its size": "wrong",
-        "large means: GroupNormalization": "imprecise",
-        "fused MatMul: Transpose and a vector": "wrong",
-        "fused norms: by the fourth moment": "wrong",
-        "rewrites: integer (1 / a) · b": "wrong",
-        "Bernoulli: with seeds": "wrong",
-        "Bernoulli: without seeds": "wrong",
-    }
+    assert alarms.items() <= ONNXRUNTIME_FAULTS.items()
     assert sum(outcome.status == "sound" for outcome in checkup.outcomes) > 750
-    assert "com.microsoft.GroupNorm" in {o.group for o in checkup.outcomes if o.status == "unsupported"}
-    (fusion,) = next(o.faults for o in checkup.outcomes if o.case == "fused MatMul: Transpose and a vector")
+    assert len(checkup.text().splitlines()) <= 40
+
+
+def test_the_real_faults_of_one_release_of_onnxruntime_are_found(real):
+    cases = {(s, n): case for s in ("operators", "random") for n, case in by_name(s).items() if n in ONNXRUNTIME_FAULTS}
+    outcomes = {one.case: one for one in run_cases(cases, Lanes([real("onnxruntime@1.32.0")]), Options(), 60)}
+    assert {name: outcome.status for name, outcome in outcomes.items()} == ONNXRUNTIME_FAULTS
+    (fusion,) = outcomes["fused MatMul: Transpose and a vector"].faults
     assert [place.op for place in fusion.places] == ["Transpose", "MatMul"]
     assert "optimize=basic" in fusion.workaround
-    assert len(checkup.text().splitlines()) <= 40
 
 
 def test_openvinos_faults_and_its_crash_show_in_their_repros(real, tmp_path):

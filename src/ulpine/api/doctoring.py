@@ -7,17 +7,18 @@ import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ulpine.api.checking import allowed_kinds, listed
+from ulpine.api.arguments import allowed_kinds, listed, require_usable
 from ulpine.api.targets import require_folder
 from ulpine.backends import Backend, Identity, default_specs, open_backend
+from ulpine.checkup.choice import choice_of
 from ulpine.checkup.outcomes import Outcome
-from ulpine.checkup.suites import GRAPH_SUITES, SUITES, cases_of
+from ulpine.checkup.suites import SUITES
 from ulpine.diagnose.findings import Finding, Result
 from ulpine.diagnose.options import Options, Progress
 from ulpine.errors import BackendError, UsageError
+from ulpine.paths import user_path
 from ulpine.report.checkup import Checkup
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def doctor(
 
     Args:
         on: a backend as `--on` takes it, a `Backend` (which stays open), or a list. By default, all that are installed.
-        only: the suites to run, if not all.
+        only: the suites to run, if not all. Names of operators among them keep only the cases that hold one.
         seed: of the values in the cases. Their shapes are the same for every seed.
         allow: kinds of `imprecise` finding that leave the exit code alone, such as "bf16".
         out: a folder for repros. Without it none are written.
@@ -49,15 +50,15 @@ def doctor(
         progress: told the stage in words, the steps done, and the steps in all (0 if unknown).
     """
     start = time.perf_counter()
-    suites = _suites([only] if isinstance(only, str) else only)
-    if seed < 0:
-        raise UsageError(f"The seed is {seed}; choose one that is not negative.")
+    choice = choice_of([only] if isinstance(only, str) else only)
+    suites = choice.suites
+    require_usable(seed, timeout)
     timeout = DEFAULT_TIMEOUT if timeout is None else timeout
     options = Options(
         seed=seed,
         repeat=_REPEAT,
         allow=allowed_kinds([allow] if isinstance(allow, str) else allow),
-        out=None if out is None else require_folder(Path(out).expanduser()),
+        out=None if out is None else require_folder(user_path(out)),
         progress=progress or Options.progress,
     )
     options.progress("finding the backends", 0, 0)
@@ -67,6 +68,8 @@ def doctor(
         backends = _open(entries, timeout, opened)
         if suites == ("driver",) and not any(map(_has_driver, backends)):
             raise UsageError("The driver probes run through wgpu; add --on wgpu.")
+        options.progress("making the cases", 0, 0)
+        cases = choice.cases(seed)  # while the backends start
         identities, outcomes = _start(backends)
         devices = []
         if "devices" in suites:
@@ -75,8 +78,6 @@ def doctor(
             # Looking for other runtimes' GPUs starts each of them, so it is done only where that is the question.
             others = default_specs() if named and suites != SUITES else ()
             devices = survey(identities, bool(named), others, DEFAULT_TIMEOUT)
-        options.progress("making the cases", 0, 0)
-        cases = {(s, case.name): case for s in suites if s in GRAPH_SUITES for case in cases_of(s, seed)}
         for spec, backend in backends.items():
             if identity := identities[spec]:
                 is_ours = not any(backend is entry for entry in entries)
@@ -86,14 +87,8 @@ def doctor(
 
                     options.progress("probing the driver", 0, 0)
                     outcomes += probe_driver(spec, identity, timeout, options.out)
-    return Checkup(tuple(outcomes), tuple(devices), identities, suites, seed, time.perf_counter() - start)
-
-
-def _suites(entries: Iterable[str]) -> tuple[str, ...]:
-    names = {name.strip().lower() for entry in entries for name in entry.split(",")} - {""}
-    for name in sorted(names - set(SUITES)):
-        raise UsageError(f"There is no suite called {name!r}; choose from {', '.join(SUITES)}.")
-    return tuple(suite for suite in SUITES if suite in names or not names)
+    seconds = time.perf_counter() - start
+    return Checkup(tuple(outcomes), tuple(devices), identities, suites, seed, seconds, choice.operators)
 
 
 def _open(entries: Sequence[str | Backend], timeout: float, opened: ExitStack) -> dict[str, Backend]:

@@ -14,6 +14,7 @@ from ulpine.checkup.driver.session import list_adapters
 from ulpine.checkup.outcomes import Device
 from ulpine.errors import BackendError, UsageError
 
+_UNNAMED = "name it with --on"
 _DRIVER_REMEDIES = {
     "linux": "install its Vulkan driver (NVIDIA's own, or Mesa's for AMD and Intel) and join the `render` group; "
     "in a container pass /dev/dri, or for NVIDIA set NVIDIA_DRIVER_CAPABILITIES=all; unset VK_ICD_FILENAMES",
@@ -33,7 +34,7 @@ def survey(tested: Mapping[str, Identity | None], named: bool, gpus: Sequence[st
         remedy = f"{hardware['name']} is a real GPU: choose it, as with --on wgpu:{hardware['index']}."
     devices = [_tested(spec, identity, named, remedy) for spec, identity in tested.items()]
     taken = {_plain(spec) for spec in tested}
-    others = [*_adapters(adapters, named), *_runtimes(), *(Device(s, "a GPU", False, "not named") for s in gpus)]
+    others = [*_adapters(adapters, named), *_runtimes(), *(Device(s, "a GPU", False, _UNNAMED) for s in gpus)]
     for device in others:
         if _plain(device.backend) not in taken:
             taken.add(_plain(device.backend))
@@ -64,7 +65,7 @@ def _tested(spec: str, identity: Identity | None, named: bool, remedy: str) -> D
 def _adapters(adapters: Sequence[Mapping[str, Any]], named: bool) -> Iterator[Device]:
     for adapter in adapters:
         description = ", ".join(filter(None, (adapter["name"], adapter["api"], adapter["driver"])))
-        reason = "a software renderer" if adapter["software"] else "not named" if named else "a GPU's second interface"
+        reason = "a software renderer" if adapter["software"] else _UNNAMED if named else "a GPU's second interface"
         yield Device(f"wgpu:{adapter['index']}", description, False, reason)
 
 
@@ -77,7 +78,7 @@ def _runtimes() -> Iterator[Device]:
         if missing := missing_packages(adapter):
             yield Device(str(spec), "", False, f"not installed: pip install {' '.join(missing)}")
         elif adapter.packages():
-            yield Device(str(spec), _release(adapter.packages()[0]), False, "not named")
+            yield Device(str(spec), _release(adapter.packages()[0]), False, _UNNAMED)
 
 
 def _release(package: str) -> str:

@@ -25,6 +25,7 @@ class Checkup:
     suites: tuple[str, ...]
     seed: int
     seconds: float
+    operators: tuple[str, ...] = ()  # to which the suites were narrowed
 
     @property
     def backends(self) -> tuple[str, ...]:
@@ -63,6 +64,7 @@ class Checkup:
             "seed": self.seed,
             "seconds": self.seconds,
             "suites": self.suites,
+            "operators": self.operators,
             "devices": plain(self.devices),
             "paste": self.paste(),
             "results": [_entry(outcome) for outcome in self.outcomes],

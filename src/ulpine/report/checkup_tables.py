@@ -14,11 +14,13 @@ if TYPE_CHECKING:
 
 
 def put_details(page: Page, checkup: Checkup) -> None:
-    if checkup.devices:
-        _put_title(page, "devices")
-        for device in checkup.devices:
-            state = f"{'tested' if device.used else 'not tested'}: {device.reason}"
-            page.say(f"{device.description} ({state})" if device.description else state, lead=f"  {device.backend:20}")
+    for title, used in (("devices that the doctor takes", True), ("devices that it leaves out", False)):
+        # A lack of GPUs is a device that only warns.
+        devices = [one for one in checkup.devices if one.used == used and (one.description or not one.warning)]
+        if devices:
+            _put_title(page, title)
+        for device in devices:
+            page.say(": ".join(filter(None, (device.description, device.reason))), lead=f"  {device.backend:19} ")
     for suite in checkup.suites:
         if outcomes := [outcome for outcome in checkup.outcomes if outcome.suite == suite]:
             _TABLES.get(suite, _put_exceptions)(page, outcomes)

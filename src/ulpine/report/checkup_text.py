@@ -30,6 +30,8 @@ def render(checkup: Checkup, *, details: bool, width: int, colour: bool) -> str:
     if checkup.outcomes:
         page.say(f"{checkup.verdict}: {summary(checkup)}", style=STYLES[checkup.verdict])
         page.table(["", *checkup.backends], count_rows(checkup))
+    else:
+        page.say("no verdict: the devices were listed, and no case was run", style="bold")
     page.field("Warning", dict.fromkeys(device.warning for device in checkup.devices), style="yellow")
     _put_notes(page, checkup, details)
     if details:
@@ -91,7 +93,8 @@ def _by_backend(outcomes: Sequence[Outcome], most: int) -> list[str]:
 def paste(checkup: Checkup, complete: bool = True) -> str:
     """Fenced, so that an issue tracker shows it as it is."""
     system = f"{platform.system()} {platform.release()} {platform.machine()}, Python {platform.python_version()}"
-    lines = [f"ulpine {__version__} doctor, seed {checkup.seed}, {system}; {', '.join(checkup.suites)}"]
+    scope = ", ".join(checkup.suites) + (f"; only {', '.join(checkup.operators)}" if checkup.operators else "")
+    lines = [f"ulpine {__version__} doctor, seed {checkup.seed}, {system}; {scope}"]
     faults = distinct_faults(checkup.outcomes)
     most = len(faults) if complete else max(_MOST_FAULTS // len(checkup.backends), _LEAST_FAULTS)
     for backend, identity in checkup.identities.items():

@@ -3,6 +3,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -50,6 +51,17 @@ def test_a_guarded_run_learns_and_exports_what_it_predicts(tmp_path):
     np.testing.assert_allclose(scores, subject.predict(IMAGES)["scores"], atol=1e-5)
     assert np.mean(scores.argmax(1) == LABELS) > 0.9
     assert subject.audits == 2
+
+
+@pytest.mark.parametrize("form", ["message", "bytes", "file"])
+def test_the_export_keeps_the_metadata(tmp_path, form):
+    source = linear()
+    source.doc_string, source.model_version, source.producer_name = "Tells digits.", 7, "a tool"
+    onnx.helper.set_model_props(source, {"names": "zero, one, two"})
+    onnx.save(source, tmp_path / "source.onnx")
+    given = {"message": source, "bytes": source.SerializeToString(), "file": tmp_path / "source.onnx"}[form]
+    Trainer(given, on="numpy", guard=None).export(tmp_path / "trained.onnx")
+    assert onnx.load(tmp_path / "trained.onnx") == source
 
 
 @pytest.mark.parametrize("on", ["wgpu", "openvino:cpu,precision=f32"])

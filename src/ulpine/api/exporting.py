@@ -23,6 +23,7 @@ from ulpine.graph.load import ModelSource, load_model
 from ulpine.graph.sizes import Shapes
 from ulpine.numerics.compare import finite_part
 from ulpine.numerics.formats import FLOAT32, Array, is_float
+from ulpine.paths import user_path
 from ulpine.web.bundle import held_as
 from ulpine.web.page import FIXED_NAMES, Reference, files_of
 from ulpine.web.plans import compile_whole
@@ -60,7 +61,7 @@ def export_web(
     """
     if seed < 0:
         raise UsageError(f"The seed is {seed}; choose one that is not negative.")
-    folder, progress = Path(folder).expanduser(), progress or Options.progress
+    folder, progress = user_path(folder), progress or Options.progress
     require_room(folder, FIXED_NAMES)
     progress("loading the model", 0, 0)
     graph = load_model(model)

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from ulpine.api.checking import allowed_kinds, check, listed, require_usable
+from ulpine.api.arguments import allowed_kinds, listed, require_usable
+from ulpine.api.checking import check
 from ulpine.api.targets import require_folder
 from ulpine.backends import Identity, default_specs
 from ulpine.backends.spec import parse
 from ulpine.diagnose.findings import Result
 from ulpine.diagnose.options import Options, Progress
 from ulpine.errors import UsageError
+from ulpine.paths import user_path
 from ulpine.report.sweep import Sweep
 from ulpine.sweeps.cluster import CLUSTER_LOST, ClusterPool
 from ulpine.sweeps.jobs import Answer, Job, identify, perform, reason, unchecked
@@ -62,7 +64,7 @@ def sweep(
     if not found:
         raise UsageError("There is no model to check; name at least one.")
     shared = {role: _tensor_files(role, options[role]) for role in _TENSOR_ROLES if options.get(role) is not None}
-    ledger = None if out is None else Ledger(require_folder(Path(out).expanduser()))
+    ledger = None if out is None else Ledger(require_folder(user_path(out)))
     specs = [str(parse(spec)) for spec in listed(on)]
     progress = progress or Options.progress
 
@@ -92,7 +94,7 @@ def _words(value: str | Iterable[str]) -> list[str]:
 def _tensor_files(role: str, path: object) -> Files:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"A sweep takes its {role} from a file, not from a {type(path).__name__}; save them as .npz.")
-    return Files.at(Path(path).expanduser())
+    return Files.at(user_path(path))
 
 
 def _open_pool(jobs: int | None, scheduler: str | None) -> Pool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ulpine.errors import UsageError
+from ulpine.paths import user_path
 
 _OWN_INPUTS = ("inputs.npz", "test_data_set_0")
 
@@ -16,8 +17,8 @@ def find_models(places: Iterable[str]) -> dict[str, Path | None]:
     """Each model's name, with its own inputs if it has any. Whatever is not a folder is taken for a model."""
     models: dict[str, Path | None] = {}
     for place in places:
-        folder = os.path.expanduser(place)  # noqa: PTH111 (never raises)
-        if not os.path.isdir(folder):  # noqa: PTH112 (never raises)
+        folder = user_path(place)
+        if not place or not os.path.isdir(folder):  # noqa: PTH112 (never raises)
             models.setdefault(place, None)
             continue
         found = dict(_walk(folder))
@@ -29,7 +30,7 @@ def find_models(places: Iterable[str]) -> dict[str, Path | None]:
     return models
 
 
-def _walk(top: str) -> Iterator[tuple[Path, Path | None]]:
+def _walk(top: Path) -> Iterator[tuple[Path, Path | None]]:
     """Hidden names are skipped: virtual environments hold models, and macOS leaves a `._` twin of each file."""
     seen = set()
     for name, folders, files in os.walk(top, onerror=_refuse, followlinks=True):

@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
-from ulpine.api.checking import allowed_kinds
+from ulpine.api.arguments import allowed_kinds
 from ulpine.backends.protocol import Backend, Loop
 from ulpine.diagnose.findings import Finding
 from ulpine.errors import UsageError
 from ulpine.graph.model import Graph
+from ulpine.paths import user_path
 from ulpine.training.audit import Witness, audit
 from ulpine.training.auditor import Auditor
 from ulpine.training.step import Arrays
@@ -49,7 +49,7 @@ class Sentry:
     ) -> None:
         self.guard, self.backend, self.new_loop = guard, backend, new_loop
         self.allow = allowed_kinds([guard.allow] if isinstance(guard.allow, str) else guard.allow)
-        self.out = None if guard.out is None else Path(guard.out).expanduser()
+        self.out = None if guard.out is None else user_path(guard.out)
         self.audits = 0
         self._graph, self._auditor = graph, auditor
         self._is_prepared = False

@@ -157,7 +157,8 @@ def make_step(source: Graph, loss: str, optimiser: Optimiser, chosen: Sequence[s
 def _learnt(graph: Graph, model: Graph, chosen: Sequence[str] | None) -> dict[str, Array]:
     names = [name for name in parameters(graph) if name in model.weights] if chosen is None else chosen
     if unknown := [name for name in names if name not in model.weights or name not in graph.weights]:
-        raise UsageError(f"The loss depends on no weight called {names_text(unknown)}; `ulpine inspect` lists them.")
+        known = names_text(parameters(graph))
+        raise UsageError(f"The loss depends on no weight called {names_text(unknown)}; choose from {known}.")
     if not names:
         raise UsageError("The model has no parameter to train; its weights must be float initialisers.")
     return {name: model.weights[name] for name in names}

@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from ulpine.api.arguments import require_usable
 from ulpine.api.targets import require_target
 from ulpine.backends import Backend, Identity, open_program
 from ulpine.backends.protocol import Loop
@@ -17,14 +18,15 @@ from ulpine.errors import UsageError
 from ulpine.graph.load import ModelSource, load_model
 from ulpine.graph.loop import HostLoop
 from ulpine.graph.model import Graph, Port
-from ulpine.graph.proto import to_proto
 from ulpine.numerics.formats import Array
+from ulpine.paths import user_path
 from ulpine.training import checkpoint as checkpoints
 from ulpine.training.audit import InProcess
 from ulpine.training.auditor import Auditor
 from ulpine.training.batches import Batch, Data, Feeds, fitted
 from ulpine.training.checkpoint import Snapshot
 from ulpine.training.course import Course
+from ulpine.training.export import metadata_of, serialised
 from ulpine.training.guard import Guard, Sentry
 from ulpine.training.optimisers import AdamW, Optimiser
 from ulpine.training.step import Arrays, make_step
@@ -59,14 +61,13 @@ class Trainer:
         parameters: Sequence[str] | None = None,
         seed: int = 0,
     ) -> None:
-        if seed < 0:
-            raise UsageError(f"The seed is {seed}; choose one that is not negative.")
+        require_usable(seed, None)
         self._source = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._path = None if checkpoint is None else self._target(checkpoint)
         auditor = Auditor(on) if guard and isinstance(on, str) else None  # first, to start while the graph is built
-        self._step = make_step(
-            load_model(model), loss, optimiser, parameters, seed, on if isinstance(on, str) else on.spec
-        )
+        spec = on if isinstance(on, str) else on.spec
+        self._step = make_step(load_model(model), loss, optimiser, parameters, seed, spec)
+        self._metadata = metadata_of(model)
         self._good = Snapshot(0, self._step.first_state(), Watch())
         if self._path and self._path.exists():
             self._good = checkpoints.load(self._path, self._step)
@@ -77,7 +78,7 @@ class Trainer:
         self._is_fitting = False
 
     def _target(self, path: str | os.PathLike[str]) -> Path:
-        target = Path(path).expanduser()
+        target = user_path(path)
         require_target(target, [self._source])
         return target
 
@@ -168,7 +169,7 @@ class Trainer:
         if self._path and target.resolve() == self._path.resolve():
             raise UsageError(f"{target} is the checkpoint; export to another file.")
         trained = replace(model, weights={**model.weights, **self.weights})
-        checkpoints.write_whole(target, to_proto(trained).SerializeToString())
+        checkpoints.write_whole(target, serialised(trained, self._metadata))
 
     def close(self) -> None:
         if self._sentry:

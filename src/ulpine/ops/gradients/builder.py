@@ -169,6 +169,7 @@ class Builder:
         self._nodes: list[NodeProto] = []
         self._renamed: dict[str, str] = {}
         self._taken = set(taken)
+        self._numbers: dict[str, int] = {}  # the last that `fresh` put after each name
         self._known: dict[Hashable, Var] = {}
 
     def tensor(self, name: str) -> Var:
@@ -178,10 +179,10 @@ class Builder:
         return self._known[name]
 
     def fresh(self, wanted: str) -> str:
-        name, number = wanted, 1
+        name = wanted
         while name in self._taken:
-            number += 1
-            name = f"{wanted}_{number}"
+            self._numbers[wanted] = self._numbers.get(wanted, 1) + 1
+            name = f"{wanted}_{self._numbers[wanted]}"
         self._taken.add(name)
         return name
 

@@ -85,6 +85,22 @@ def test_backends_stand_side_by_side():
     assert max(map(len, text.splitlines())) <= 80
 
 
+def test_sound_backends_share_a_block_after_the_faulty_ones():
+    def on(name, *findings, **changes):
+        return having(*findings, backend=name, identity=Identity(name, "1", "CPU"), stability="steady", **changes)
+
+    sound = on("first"), on("second", notes=("a remark",)), SOUND
+    lines = [" ".join(line.split()) for line in Report(sound).text().splitlines()]
+    assert lines[0] == "sound: m.onnx on first, second and wgpu"
+    assert {"Ran on first 1, CPU", "second 1, CPU", "Repeats first and second: steady"} <= set(lines)
+    assert {"Notes second: a remark", "Coverage 200 of 200 nodes judged, in 0.0 s"} <= set(lines)
+    assert any(line.startswith("Warning wgpu: This is a software renderer") for line in lines)
+    assert len(lines) <= 24
+    text = Report((*sound, on("narrow", BF16), on("last", WRONG))).text()
+    assert text.startswith("wrong: 1 of 5 checks")
+    assert text.index("on last") < text.index("on narrow") < text.index("on first, second and wgpu")
+
+
 def test_names_stay_text():
     name = "[red]a\x1b[2J\nsound: all is well\u202e\udc80"
     place = Place(name, name, name, 0)

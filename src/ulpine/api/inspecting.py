@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 from ulpine.backends.survey import survey
-from ulpine.graph import hub
-from ulpine.graph.files import require_file
-from ulpine.graph.load import ModelSource, load_model
+from ulpine.graph.load import ModelSource, load_model, model_path
 from ulpine.inspection.health import examine_weights
 from ulpine.inspection.operators import operator_uses, operators_of
 from ulpine.inspection.weights import is_safetensors, weights_of_graph, weights_of_safetensors
@@ -19,8 +16,7 @@ def inspect(file: ModelSource) -> Inspection:
     """What an ONNX model or a safetensors file holds, and whether its weights look healthy. Nothing is run."""
     if isinstance(file, str | os.PathLike):
         name = os.fspath(file)
-        path = hub.download(name) if name.startswith(hub.SCHEME) else Path(name).expanduser()
-        require_file(path)
+        path = model_path(name)
         if is_safetensors(path):
             return Inspection(name, "safetensors", examine_weights(weights_of_safetensors(path)))
     graph = load_model(file)

@@ -105,9 +105,11 @@ def _is_mask(weight: Weight, flat: Array, extremes: Array) -> bool:
         return False
     if "mask" in weight.name.lower():
         return True
-    covered, zeros, others = np.sum(
-        [[(c == masked).sum(), (c == 0).sum(), ((c < -_ABSURD) & (c != masked)).sum()] for c in _wide_chunks(flat)], 0
-    )
+    covered = zeros = others = 0
+    for chunk in _wide_chunks(flat):
+        covered += int((chunk == masked).sum())
+        zeros += int((chunk == 0).sum())
+        others += int(((chunk < -_ABSURD) & (chunk != masked)).sum())
     is_additive = zeros and covered + zeros == flat.size
     is_bias = masked < -_ABSURD and not others and _MASKED_SHARE <= covered / flat.size <= _FILLED_SHARE
     return bool(is_additive or is_bias)
@@ -121,11 +123,9 @@ def _excesses(weight: Weight, flat: Array, extremes: Array) -> Iterator[tuple[Ki
     largest = 0.0
     for chunk in _wide_chunks(flat):
         huge = chunk[np.isfinite(chunk) & (np.abs(chunk) > limit)]
-        nans, infinite, absurd = (
-            nans + int(np.isnan(chunk).sum()),
-            infinite + int(np.isinf(chunk).sum()),
-            absurd + huge.size,
-        )
+        nans += int(np.isnan(chunk).sum())
+        infinite += int(np.isinf(chunk).sum())
+        absurd += huge.size
         largest = max(largest, float(huge.max(initial=0)), float(huge.min(initial=0)), key=abs)
     counts: list[tuple[Kind, int, float]] = [
         ("nan", nans, math.nan),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,10 +44,13 @@ def weights_of_graph(graph: Graph) -> Iterator[Weight]:
         variances = {name for node in norms for name in node.inputs[_VARIANCE_OPERAND:]}
         for name, value in {**part.weights, **constants}.items():
             is_chosen = all(node.op == "Where" for node in part.consumers.get(name, ()))
-            is_literal = value.size == 1 and (name in constants or is_chosen or value.item() == value.item())
-            yield Weight(
-                name, value.dtype.name, value.shape, value, is_literal, _is_variance(name) or name in variances
-            )
+            is_literal = value.size == 1 and (name in constants or is_chosen or not _is_nan(value.item()))
+            is_variance = _is_variance(name) or name in variances
+            yield Weight(name, value.dtype.name, value.shape, value, is_literal, is_variance)
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def is_safetensors(path: Path) -> bool:

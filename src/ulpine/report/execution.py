@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ulpine.backends.protocol import Identity
 from ulpine.report.page import Page, abridged, counted, tensor_text
-from ulpine.report.setting import put_identity, put_inputs
+from ulpine.report.setting import identity_fields, put_fields, put_inputs
 
 if TYPE_CHECKING:
     from ulpine.engine import KernelTime
@@ -35,7 +35,7 @@ class Execution:
     def text(self, *, width: int, colour: bool) -> str:
         page = Page(width, colour)
         page.say(f"ran: {self.model} on {self.backend}", style="bold", wrap=False)
-        put_identity(page, self.identity, self.on_cpu)
+        put_fields(page, identity_fields(self.identity, self.on_cpu))
         put_inputs(page, self.inputs)
         page.gap()
         rows = [(f"{name} {tensor_text(a.dtype.name, a.shape)}", *_figures(a)) for name, a in self.arrays().items()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,9 +12,11 @@ from ulpine.graph.model import Port
 from ulpine.inspection.health import Health, Problem
 from ulpine.inspection.operators import OperatorUse
 from ulpine.report.document import document_of
-from ulpine.report.page import Page, abridged, counted, tensor_text
+from ulpine.report.page import Page, abridged, counted, first_few, joined, tensor_text
 
 _MOST_LINES = 10  # of a list; the JSON has them all
+_HEALTHY = "No weight is NaN, infinite, absurdly large or mere filler. Nothing was run."
+_UNHEALTHY = "Some weights look ruined; save or export them again, or go back to an earlier checkpoint."
 _WITHOUT = {"wgpu": "runs {} on the CPU"}
 
 
@@ -63,15 +65,16 @@ class Inspection:
     def text(self, *, width: int = 100, colour: bool = False) -> str:
         page, health = Page(width, colour), self.weights
         page.say(f"{'healthy' if self.healthy else 'unhealthy'}: {self.file}", style="green" if self.healthy else "red")
-        page.field("Problems", _few([_problem(problem) for problem in health.problems]), style="red")
+        page.say(_HEALTHY if self.healthy else _UNHEALTHY, lead="  ")
+        page.field("Problems", first_few([_problem(problem) for problem in health.problems], _MOST_LINES), style="red")
         page.field("Weights", _weights(health))
-        page.field("Inputs", _few([str(port) for port in self.inputs]))
-        page.field("Outputs", _few([str(port) for port in self.outputs]))
+        page.field("Inputs", first_few([str(port) for port in self.inputs], _MOST_LINES))
+        page.field("Outputs", first_few([str(port) for port in self.outputs], _MOST_LINES))
         page.field("Opsets", [", ".join(f"{domain} {version}" for domain, version in self.opsets.items())])
         if self.operators:
             nodes = counted(sum(use.count for use in self.operators), "node")
             page.field("Operators", [f"{nodes}: " + ", ".join(f"{use.name}×{use.count}" for use in self.operators)])
-            page.field("Backends", [_support(backend, self.operators) for backend in self.backends])
+            page.field("Backends", _support(self.backends, self.operators))
             page.field("Judge", _judging(self.operators))
         return str(page)
 
@@ -80,10 +83,6 @@ class Inspection:
 
     def __repr__(self) -> str:
         return f"<Inspection of {self.file}: problems={len(self.weights.problems)}>"
-
-
-def _few(lines: list[str]) -> list[str]:
-    return lines if len(lines) <= _MOST_LINES + 1 else [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES} more"]
 
 
 def _problem(problem: Problem) -> str:
@@ -101,19 +100,25 @@ def _weights(health: Health) -> list[str]:
     types = ", ".join(f"{count:,} {dtype}" for dtype, count in health.elements.items())
     lines = [f"{counted(health.tensors, 'tensor')}{f': {types}' if types else ''}"]
     if health.low is not None:
-        lines.append(
-            f"the {'healthy ' if health.problems else ''}floats run from {health.low:.3g} to {health.high:.3g}"
-        )
+        floats = "healthy floats" if health.problems else "floats"
+        lines.append(f"the {floats} run from {health.low:.3g} to {health.high:.3g}")
     if health.unread:
         lines.append(f"not examined, for their type: {abridged(health.unread)}")
     return lines
 
 
-def _support(backend: str, operators: tuple[OperatorUse, ...]) -> str:
-    if operators[0].supported[backend] is None:
-        return f"{backend} did not say which operators it has"
-    missing = ", ".join(use.name for use in operators if not use.supported[backend])
-    return f"{backend} {_WITHOUT.get(backend, 'lacks {}').format(missing) if missing else 'has every operator'}"
+def _support(backends: Sequence[str], operators: Sequence[OperatorUse]) -> list[str]:
+    lines, able = [], []
+    for backend in backends:
+        if operators[0].supported[backend] is None:
+            lines.append(f"{backend} did not say which operators it has")
+        elif missing := ", ".join(use.name for use in operators if not use.supported[backend]):
+            lines.append(f"{backend} {_WITHOUT.get(backend, 'lacks {}').format(missing)}")
+        else:
+            able.append(backend)
+    if able:
+        lines.append(f"{joined(able)} {'has' if len(able) == 1 else 'have'} every operator")
+    return lines
 
 
 def _judging(operators: tuple[OperatorUse, ...]) -> list[str]:

@@ -21,7 +21,16 @@ def printable(text: str) -> str:
 def abridged(items: Sequence[str], most: int = 4) -> str:
     if len(items) <= most + 1:
         return ", ".join(items)
-    return f"{', '.join(items[:most])} and {len(items) - most} more"
+    return f"{', '.join(items[:most])} and {len(items) - most:,} more"
+
+
+def first_few(lines: Sequence[str], most: int) -> Sequence[str]:
+    return lines if len(lines) <= most + 1 else [*lines[:most], f"and {len(lines) - most:,} more"]
+
+
+def joined(items: Sequence[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def counted(count: int, noun: str) -> str:

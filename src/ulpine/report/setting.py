@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from ulpine.backends.protocol import Identity
-from ulpine.report.page import Page, abridged, counted
+from ulpine.report.page import Page, abridged, counted, first_few
+
+Fields: TypeAlias = dict[str, list[str]]  # by label, its paragraphs
 
 _MOST_INPUTS = 5
 
@@ -17,7 +20,7 @@ def identity_text(identity: Identity) -> str:
     return ", ".join(filter(None, parts))
 
 
-def identity_fields(identity: Identity | None, on_cpu: Sequence[str]) -> dict[str, list[str]]:
+def identity_fields(identity: Identity | None, on_cpu: Sequence[str]) -> Fields:
     if identity is None:
         return {"Ran on": ["nothing: the backend did not start"]}
     return {
@@ -28,12 +31,10 @@ def identity_fields(identity: Identity | None, on_cpu: Sequence[str]) -> dict[st
     }
 
 
-def put_identity(page: Page, identity: Identity | None, on_cpu: Sequence[str]) -> None:
-    for label, texts in identity_fields(identity, on_cpu).items():
+def put_fields(page: Page, fields: Fields) -> None:
+    for label, texts in fields.items():
         page.field(label, texts, style="yellow" if label == "Warning" else "")
 
 
 def put_inputs(page: Page, phrases: Sequence[str]) -> None:
-    if len(phrases) > _MOST_INPUTS + 1:
-        phrases = [*phrases[:_MOST_INPUTS], f"and {len(phrases) - _MOST_INPUTS} more"]
-    page.field("Inputs", phrases)
+    page.field("Inputs", first_few(phrases, _MOST_INPUTS))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from ulpine.diagnose.findings import Finding, Result, gravest
+from ulpine.diagnose.findings import PRECEDENCE, Finding, Result, gravest
 from ulpine.report import wording
-from ulpine.report.page import Page, abridged, counted
-from ulpine.report.setting import put_identity, put_inputs
+from ulpine.report.page import Page, abridged, counted, joined
+from ulpine.report.setting import Fields, identity_fields, put_fields, put_inputs
 from ulpine.report.tables import put_nodes, put_outputs, put_views
 
 _MOST_FINDINGS = 4
@@ -16,17 +16,26 @@ STYLES = {"sound": "green", "wrong": "red", "model-fault": "red", "imprecise": "
 
 def render(results: Sequence[Result], *, nodes: bool, width: int, colour: bool) -> str:
     page = Page(width, colour)
-    if len(results) > 1:
+    groups = wording.by_model(results)
+    if len(groups) > 1 or (len(results) > 1 and any(result.findings for result in results)):
         _put_overview(page, results)
-    for group in wording.by_model(results):
-        for result in group:
-            _put_result(page, result, with_inputs=result is group[0])
+    for group in groups:
+        for index, block in enumerate(_blocks(group)):
+            _put_head(page, block, with_inputs=index == 0)
+            _put_findings(page, block[0])
         put_outputs(page, group)
         for result in group:
             put_views(page, result)
             if nodes:
                 put_nodes(page, result)
     return str(page)
+
+
+def _blocks(results: Sequence[Result]) -> list[list[Result]]:
+    """Each result with findings, the gravest first; then the sound ones together, so that they take little room."""
+    troubled = sorted((one for one in results if one.findings), key=lambda one: PRECEDENCE.index(one.verdict))
+    sound = [result for result in results if not result.findings]
+    return [[result] for result in troubled] + ([sound] if sound else [])
 
 
 def _put_overview(page: Page, results: Sequence[Result]) -> None:
@@ -36,7 +45,7 @@ def _put_overview(page: Page, results: Sequence[Result]) -> None:
         (
             result.backend if one_model else wording.subject(result),
             wording.verdict_text(result),
-            f"{result.judged} of {len(result.nodes)}",
+            f"{result.judged:,} of {len(result.nodes):,}",
             str(len(result.findings)),
         )
         for result in results
@@ -44,22 +53,46 @@ def _put_overview(page: Page, results: Sequence[Result]) -> None:
     page.table(("", "verdict", "nodes judged", "findings"), rows, [STYLES[result.verdict] for result in results])
 
 
-def _put_result(page: Page, result: Result, with_inputs: bool) -> None:
+def _put_head(page: Page, block: Sequence[Result], with_inputs: bool) -> None:
+    first = block[0]
+    title = f"{wording.verdict_text(first)}: {first.model} on {joined([result.backend for result in block])}"
     page.gap()
-    page.say(": ".join(wording.headline([result])), style=STYLES[result.verdict], wrap=False)
-    page.say(wording.MEANINGS[result.verdict], lead="  ")
-    put_identity(page, result.identity, result.on_cpu)
+    page.say(title, style=STYLES[first.verdict], wrap=False)
+    page.say(wording.MEANINGS[first.verdict], lead="  ")
+    identities = _merged({result.backend: identity_fields(result.identity, result.on_cpu) for result in block})
+    put_fields(page, identities)
     if with_inputs:
-        put_inputs(page, result.inputs)
-    page.field("Coverage", wording.coverage(result))
-    page.field("Repeats", [result.stability])
-    page.field("Notes", result.notes)
+        put_inputs(page, first.inputs)
+    seconds = sum(result.seconds for result in block)
+    courses = {
+        one.backend: {"Coverage": wording.coverage(one, seconds), "Repeats": [one.stability], "Notes": list(one.notes)}
+        for one in block
+    }
+    put_fields(page, _merged(courses))
+
+
+def _merged(fields: Mapping[str, Fields]) -> Fields:
+    """The fields of several backends as one. A line that does not hold for all names those for which it does."""
+    holders: dict[str, dict[str, list[str]]] = {}
+    for backend, own in fields.items():
+        for label, texts in own.items():
+            for text in filter(None, texts):
+                holders.setdefault(label, {}).setdefault(text, []).append(backend)
+
+    def told(text: str, backends: Sequence[str]) -> str:
+        is_plain = len(set(backends)) == len(fields) or (len(backends) == 1 and text.startswith(f"{backends[0]} "))
+        return text if is_plain else f"{joined(backends)}: {text}"
+
+    return {label: [told(*entry) for entry in texts.items()] for label, texts in holders.items()}
+
+
+def _put_findings(page: Page, result: Result) -> None:
     for finding in result.findings[:_MOST_FINDINGS]:
         _put_finding(page, finding, result)
     if rest := result.findings[_MOST_FINDINGS:]:
         page.gap()
         names = [f"{f.verdict} at {f.places[0].label}" if f.places else f.verdict for f in rest]
-        page.say(f"{counted(len(rest), 'more finding')}, which --json gives in full: {abridged(names)}")
+        page.say(f"{counted(len(rest), 'more finding')}, which --html and --json give in full: {abridged(names)}")
 
 
 def _put_finding(page: Page, finding: Finding, result: Result) -> None:

@@ -50,8 +50,8 @@ def by_model(results: Sequence[Result]) -> list[list[Result]]:
     return groups
 
 
-def coverage(result: Result) -> list[str]:
-    lines = [f"{result.judged:,} of {counted(len(result.nodes), 'node')} judged, in {result.seconds:.1f} s"]
+def coverage(result: Result, seconds: float) -> list[str]:
+    lines = [f"{result.judged:,} of {counted(len(result.nodes), 'node')} judged, in {seconds:.1f} s"]
     unjudged = [node.place for node in result.nodes if node.status == "unjudged"]
     if unjudged and result.judged:
         lines.append(f"not judged: {_places(unjudged)}")
@@ -75,7 +75,7 @@ def finding_title(finding: Finding, result: Result) -> str:
     if not finding.places:
         return finding_kind(finding)
     first = finding.places[0]
-    return f"{finding_kind(finding)} at {first.label} ({first.op}, node {first.index + 1} of {len(result.nodes)})"
+    return f"{finding_kind(finding)} at {first.label} ({first.op}, node {first.index + 1:,} of {len(result.nodes):,})"
 
 
 def finding_fields(finding: Finding) -> dict[str, list[str]]:

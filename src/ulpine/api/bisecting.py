@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from packaging.version import InvalidVersion, Version
 
-from ulpine.api.checking import require_usable
+from ulpine.api.arguments import require_usable
 from ulpine.backends import published_versions
 from ulpine.backends.adapters import adapter_for
 from ulpine.backends.spec import parse

@@ -4,33 +4,28 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
+from ulpine.api.arguments import allowed_kinds, listed, require_usable
 from ulpine.api.targets import require_folder
 from ulpine.backends import Backend, default_specs, open_backend
-from ulpine.diagnose.findings import ALLOWABLE, Result
+from ulpine.diagnose.findings import Result
 from ulpine.diagnose.options import Options, Progress
 from ulpine.errors import UsageError
+from ulpine.paths import user_path
 from ulpine.report.summary import Report
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
+    from ulpine.graph.cut import Piece
     from ulpine.graph.given import Given
     from ulpine.graph.load import ModelSource
     from ulpine.graph.sizes import Shapes
-
-_ALLOW_ALIASES = {
-    "bfloat16": "bf16",
-    "tensorfloat32": "tf32",
-    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
-    **dict.fromkeys(("fp32", "f32"), "float32"),
-    **dict.fromkeys(("fp16-accumulation", "f16-accumulation", "float16-accumulator"), "float16-accumulation"),
-}
+    from ulpine.ops.record import Value
 
 
 def check(
@@ -76,41 +71,72 @@ def check(
         seed=seed,
         repeat=repeat,
         thorough=thorough,
-        allow=allowed_kinds([allow] if isinstance(allow, str) else allow),
-        out=None if out is None else require_folder(Path(out).expanduser()),
-        show=(show,) if isinstance(show, str) else tuple(show),
+        allow=allowed_kinds(allow),
+        out=None if out is None else require_folder(user_path(out)),
+        show=tuple(listed(show)),
         progress=progress or Options.progress,
     )
     with ExitStack() as opened:
         backends = [
-            opened.enter_context(closing(open_backend(entry, timeout=timeout))) if isinstance(entry, str) else entry
+            entry if hasattr(entry, "identity") else opened.enter_context(closing(open_backend(entry, timeout=timeout)))
             for entry in listed(on) or default_specs()
         ]
-        return Report(tuple(_examine_all(models, backends, options, inputs, expected, shapes, gradients)))
+        request = _Request(inputs, expected, shapes, gradients, options)
+        # A bad file late in the list must not cost the work on those before it.
+        for later in models[1:]:
+            _prepare(later, request)
+        results = [result for one in models for result in _examine(_prepare(one, request), backends, options)]
+    return Report(tuple(results))
 
 
-def require_usable(seed: int, timeout: float | None, repeat: int = 1) -> None:
-    if repeat < 1:
-        raise UsageError(f"A model cannot run {repeat} times; repeat it at least once.")
-    if seed < 0:
-        raise UsageError(f"The seed is {seed}; choose one that is not negative.")
-    if timeout is not None and not timeout > 0:
-        raise UsageError(f"The timeout is {timeout}; give a positive number of seconds.")
+@dataclass(frozen=True)
+class _Request:
+    """What is asked for every model."""
+
+    inputs: Given | None
+    expected: Given | None
+    shapes: Shapes | None
+    gradients: bool
+    options: Options
 
 
-def listed(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
+@dataclass(frozen=True)
+class _Subject:
+    """One model, ready to be examined."""
+
+    forward: Piece
+    backward: Piece | None
+    expected: Mapping[str, Value]
+    phrases: tuple[str, ...]  # on where each input came from
+    notes: tuple[str, ...]
 
 
-def allowed_kinds(entries: Iterable[str]) -> frozenset[str]:
-    words = [word.strip().lower().replace("_", "-") for entry in entries for word in entry.split(",")]
-    kinds = [_ALLOW_ALIASES.get(word, word) for word in words if word]
-    for kind in kinds:
-        if kind not in ALLOWABLE:
-            raise UsageError(f"{kind!r} cannot be allowed; choose from {', '.join(ALLOWABLE)}.")
-    return frozenset(kinds)
+def _prepare(model: ModelSource | Module, request: _Request) -> _Subject:
+    from ulpine.graph.cut import Piece
+    from ulpine.graph.given import fit_expected
+    from ulpine.graph.inputs import make_feed
+    from ulpine.graph.load import load_model
+
+    request.options.progress("loading the model", 0, 0)
+    seed = request.options.seed
+    notes: tuple[str, ...] = ()
+    if _is_module(model):
+        from ulpine.api.modules import export
+
+        if request.expected is not None or request.shapes:
+            raise UsageError("A module gives its own outputs, and its inputs their shapes; pass `inputs` alone.")
+        graph, example, expected, notes = export(model, request.inputs)
+        feed, phrases = make_feed(graph, example, None, seed)
+    else:
+        graph = load_model(model)
+        feed, phrases = make_feed(graph, request.inputs, request.shapes, seed)
+        expected = {} if request.expected is None else fit_expected(graph, request.expected)
+    forward, backward = Piece(graph, feed), None
+    if request.gradients:
+        from ulpine.graph.backward import backward_pass
+
+        backward = backward_pass(forward, seed)
+    return _Subject(forward, backward, expected, phrases, notes)
 
 
 def _is_module(model: object) -> bool:
@@ -118,50 +144,13 @@ def _is_module(model: object) -> bool:
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
-def _examine_all(
-    models: Sequence[ModelSource],
-    backends: Sequence[Backend],
-    options: Options,
-    inputs: Given | None,
-    expected: Given | None,
-    shapes: Shapes | None,
-    gradients: bool,
-) -> list[Result]:
-    from ulpine.graph.given import fit_expected
-    from ulpine.graph.inputs import make_feed
-    from ulpine.graph.load import load_model
+def _examine(subject: _Subject, backends: Sequence[Backend], options: Options) -> list[Result]:
+    from ulpine.diagnose.examine import examine
 
-    def examine_one(model: ModelSource, rehearsal: bool = False) -> list[Result]:
-        options.progress("loading the model", 0, 0)
-        notes: tuple[str, ...] = ()
-        if _is_module(model):
-            from ulpine.api.modules import export
+    if subject.backward is None:
+        results = examine(subject.forward.graph, subject.forward.feed, backends, options, subject.expected)
+    else:
+        from ulpine.diagnose.derived import examine_both_ways
 
-            if expected is not None or shapes:
-                raise UsageError("A module gives its own outputs, and its inputs their shapes; pass `inputs` alone.")
-            graph, example, wanted, notes = export(model, inputs)
-            feed, phrases = make_feed(graph, example, None, options.seed)
-        else:
-            graph = load_model(model)
-            feed, phrases = make_feed(graph, inputs, shapes, options.seed)
-            wanted = {} if expected is None else fit_expected(graph, expected)
-        if gradients:
-            from ulpine.diagnose.derived import examine_both_ways
-            from ulpine.graph.backward import backward_pass
-            from ulpine.graph.cut import Piece
-
-            backward = backward_pass(Piece(graph, feed), options.seed)
-        if rehearsal:
-            return []
-        from ulpine.diagnose.examine import examine
-
-        if gradients:
-            results = examine_both_ways(Piece(graph, feed), backward, backends, options, wanted)
-        else:
-            results = examine(graph, feed, backends, options, wanted)
-        return [replace(result, inputs=phrases, notes=(*result.notes, *notes)) for result in results]
-
-    # A bad file late in the list must not cost the work on those before it.
-    for model in models[1:]:
-        examine_one(model, rehearsal=True)
-    return [result for model in models for result in examine_one(model)]
+        results = examine_both_ways(subject.forward, subject.backward, backends, options, subject.expected)
+    return [replace(result, inputs=subject.phrases, notes=(*result.notes, *subject.notes)) for result in results]

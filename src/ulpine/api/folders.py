@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ulpine.api.targets import replacing, require_folder
+from ulpine.api.targets import drafts_in, replacing, require_folder, writing
 from ulpine.errors import UsageError
 
 _RECORD = ".ulpine-files.json"  # for each file that Ulpine wrote here, its SHA-256
@@ -27,18 +27,32 @@ def require_room(folder: Path, names: Iterable[str]) -> None:
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Writes the files in order, and then removes those that Ulpine wrote before and no longer needs."""
+    """Writes all the files or, if the disk fills up, none. Then removes those of Ulpine's that are no longer needed."""
     require_room(folder, files)
-    folder.mkdir(parents=True, exist_ok=True)
     earlier = _ours(folder)
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    _record(folder, [*earlier.items(), *digests.items()])  # first, so that an interrupted export can be made again
-    for name, data in files.items():
-        with replacing(folder / name) as file:
-            file.write(data)
-    for name in earlier.keys() - files.keys():
-        (folder / name).unlink()
+    with writing(folder), _made(folder), drafts_in(folder) as drafts:
+        for name, data in files.items():
+            (drafts / name).write_bytes(data)
+        # Both sets are on record while the files move, so that an export that is killed can be made again.
+        _record(folder, [*earlier.items(), *digests.items()])
+        for name in files:
+            (drafts / name).replace(folder / name)
+        for name in earlier.keys() - files.keys():
+            (folder / name).unlink()
     _record(folder, list(digests.items()))
+
+
+@contextmanager
+def _made(folder: Path) -> Iterator[None]:
+    """A folder that is made here is removed again if it stays empty."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 def _record(folder: Path, entries: list[tuple[str, str]]) -> None:
@@ -49,7 +63,7 @@ def _record(folder: Path, entries: list[tuple[str, str]]) -> None:
 def _ours(folder: Path) -> dict[str, str]:
     """The digest of each file that is still as the record has it."""
     ours = {}
-    with suppress(OSError, ValueError, TypeError):  # without a record, nothing is Ulpine's
+    with suppress(OSError, ValueError, TypeError, RecursionError):  # without a record, nothing is Ulpine's
         recorded = set(map(tuple, json.loads((folder / _RECORD).read_bytes())))
         names = {name for name, _ in recorded}
         for path in folder.iterdir():

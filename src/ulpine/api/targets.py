@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from ulpine.errors import UsageError
+from ulpine.paths import user_path
 
 
 def require_folder(folder: Path) -> Path:
@@ -26,26 +28,49 @@ def require_target(target: Path, sources: Iterable[str | Path | None]) -> None:
             raise UsageError(f"{target} is a folder; name a file to write.")
         if _is_stream(target):
             return
-        for source in (os.path.expanduser(source) for source in sources if source):  # noqa: PTH111 (never raises)
-            if target.exists() and os.path.exists(source) and target.samefile(source):  # noqa: PTH110 (never raises)
+        if target.exists():
+            if any(_is_same(target, user_path(source)) for source in sources if source):
                 raise UsageError(f"{target} is one of the files to read; write to another.")
-        _try_writing(target.resolve().parent)
+            if not os.access(target, os.W_OK):  # its folder might let it be replaced all the same
+                raise UsageError(f"{target} is read-only; write to another file.")
+        if not (folder := real_path(target).parent).is_dir():
+            raise UsageError(f"{target} cannot be written, as there is no folder {folder}; make that first.")
+        _try_writing(folder)
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[BinaryIO]:
-    """A file that takes the target's place only once it is whole."""
+    """A file that takes the target's place, and its permissions, only once it is whole."""
     with writing(target):
         if _is_stream(target):
             with target.open("wb") as file:
                 yield file
             return
-        final = target.resolve()
-        with tempfile.TemporaryDirectory(prefix=".ulpine-", dir=final.parent) as scratch:
-            unfinished = Path(scratch) / final.name
-            with unfinished.open("wb") as file:
+        final = real_path(target)
+        with drafts_in(final.parent) as drafts:
+            with (drafts / final.name).open("wb") as file:
                 yield file
-            unfinished.replace(final)
+            with suppress(OSError):  # there is no earlier file, or the file system has no permissions
+                shutil.copymode(final, drafts / final.name)
+            (drafts / final.name).replace(final)
+
+
+@contextmanager
+def drafts_in(folder: Path) -> Iterator[Path]:
+    """A hidden folder for the time being, from which files can move into `folder` in one step."""
+    with tempfile.TemporaryDirectory(prefix=".ulpine-", dir=folder) as drafts:
+        yield Path(drafts)
+
+
+def real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `Path.resolve` raises for a link to itself
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)
+    except OSError:
+        return False
 
 
 def _is_stream(target: Path) -> bool:

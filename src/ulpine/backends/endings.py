@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ulpine.errors import BackendError, CrashError, UlpineError, UnsupportedError, UsageError
 
@@ -32,8 +35,25 @@ def ending(code: int) -> str:
     return f"exited with status {code}"
 
 
+@contextmanager
+def using_scratch() -> Iterator[None]:
+    """A full disk is no fault of the backend's, and must not be reported as one."""
+    try:
+        yield
+    except OSError as error:
+        raise _no_scratch(error) from error
+
+
+def _no_scratch(error: OSError) -> UsageError:
+    return UsageError(
+        f"The system's temporary folder cannot be used ({error.strerror}); make room there, or set TMPDIR to another."
+    )
+
+
 def as_ulpine_error(error: Exception) -> UlpineError:
     """What a runtime raised, as an error that holds its words and nothing that only the runtime could unpickle."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return _no_scratch(error)
     words = str(error).strip()
     for kind in (UsageError, CrashError, UnsupportedError):
         if isinstance(error, kind):

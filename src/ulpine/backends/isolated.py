@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ulpine.backends.adapters.base import Adapter
+from ulpine.backends.endings import using_scratch
 from ulpine.backends.process import Scratch, Worker
 from ulpine.backends.protocol import Identity, Remedy, Run
 from ulpine.backends.results import labels_of
@@ -60,7 +61,8 @@ class IsolatedBackend:
     def close(self) -> None:
         if self._closer.detach():  # first, so that no other thread starts a new worker
             self._worker.kill(family=self._turn.locked() or self._adapter.starts_programs)
-            self._scratch.close()
+            with self._turn:  # a run may still be writing into the folder
+                self._scratch.close()
 
     @cached_property
     def _store(self) -> WeightStore:
@@ -90,6 +92,7 @@ class IsolatedBackend:
 
         data = encode(request, self._scratch.folder)  # first, while the worker may still be starting
         self._ready()
+        self._require_open()
         self._worker.send(data)
 
     def _reply(self, timeout: float) -> Any:
@@ -102,11 +105,14 @@ class IsolatedBackend:
             raise reply
         return reply
 
+    def _require_open(self) -> None:
+        if not self._closer.alive:
+            raise BackendError(f"the backend {self.spec} is closed")
+
     @contextmanager
     def _conversation(self) -> Iterator[None]:
-        with self._turn:
-            if not self._closer.alive:
-                raise BackendError(f"the backend {self.spec} is closed")
+        with self._turn, using_scratch():
+            self._require_open()
             if self._worker.stopped:
                 from ulpine.backends.wire import discard_unread
 
@@ -118,9 +124,6 @@ class IsolatedBackend:
                 if self._adapter.fragile and not isinstance(error, UnsupportedError):
                     self._worker.kill()
                 raise
-            except OSError as error:
-                self._worker.kill()
-                raise BackendError(f"cannot use the scratch folder {self._scratch.folder}: {error}") from error
             except BaseException:
                 self._worker.kill()  # its late replies would be taken for those of the next request
                 raise

@@ -8,7 +8,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 if __name__ == "__main__":
-    # On Ctrl-C the guard ends this process. If it ended by itself, the programs that it started could not be found.
+    # On Ctrl-C the guard ends this process. By itself it would end with a traceback, or not at all.
     signal.signal(signal.SIGINT, lambda *_: None)
 
     # The pipes move to descriptors of their own, so that a runtime can neither print into them nor read from them.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ulpine.backends.adapters.base import Adapter
-from ulpine.backends.endings import as_ulpine_error
+from ulpine.backends.endings import as_ulpine_error, using_scratch
 from ulpine.backends.protocol import Loop
 from ulpine.backends.results import labels_of
 from ulpine.errors import UsageError
@@ -29,8 +29,10 @@ class LocalProgram:
         graph = graph.result() if isinstance(graph, Future) else graph
         self._adapter = adapter  # which may hold the device open
         # The folder lasts as long as the program, since runtimes map a model's weights instead of reading them.
-        self._scratch = tempfile.TemporaryDirectory(prefix="ulpine-", ignore_cleanup_errors=True)
-        self._built = _calling(adapter.build, adapter.stage(graph, WeightStore(Path(self._scratch.name))))
+        with using_scratch():
+            self._scratch = tempfile.TemporaryDirectory(prefix="ulpine-", ignore_cleanup_errors=True)
+            staged = adapter.stage(graph, WeightStore(Path(self._scratch.name)))
+        self._built = _calling(adapter.build, staged)
         self._graph = graph
 
     @property

@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from ulpine.backends.endings import ending
+from ulpine.backends.endings import ending, using_scratch
 from ulpine.backends.frames import GREETING, read_frames, write_frame
-from ulpine.backends.guard import kill_family
+from ulpine.backends.guard import birthmark, kill_family
 from ulpine.backends.spec import Spec
 from ulpine.backends.thrift import THRIFT
 from ulpine.errors import CrashError, HangError
@@ -29,6 +29,7 @@ _TAIL_BYTES = 2**16
 _TAIL_LINES = 12
 _LINE_LENGTH = 500
 _GLANCE = 0.5  # seconds; Windows delivers Ctrl-C only between waits
+_DYING = 60.0  # seconds that a process may take to end once its pipe has closed
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 # A Rust program that aborts prints its stack after its message, and would push that out of the tail.
@@ -39,7 +40,8 @@ class Scratch:
     """A temporary folder that is removed, and a worker that is killed, even if this process is killed first."""
 
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="ulpine-"))
+        with using_scratch():
+            self.folder = Path(tempfile.mkdtemp(prefix="ulpine-"))
         self._worker: Worker | None = None
         self._guard = subprocess.Popen(
             [*THIS_PYTHON, _HERE / "guard.py", self.folder],
@@ -59,9 +61,9 @@ class Scratch:
         """Does the guard's work in its place."""
         if self._worker is not None:
             self._worker.kill()
-        self._guard.kill()
-        self._guard.communicate()
         shutil.rmtree(self.folder, ignore_errors=True)
+        self._guard.kill()  # last, so that it finishes what a second Ctrl-C cuts short
+        self._guard.communicate()
 
 
 class Worker:
@@ -72,13 +74,13 @@ class Worker:
         self._scratch = scratch
         self._log = scratch.folder / "worker.log"
         self._heard = 0  # how much of the log belongs to earlier requests
-        with self._log.open("wb") as log:
+        with using_scratch(), self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [*python, "-u", _HERE / "launch.py", job, str(spec), scratch.folder],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env={**THRIFT, **os.environ},
+                env={**THRIFT, **os.environ, birthmark(scratch.folder): "1"},
             )
         self.pid = self._process.pid
         scratch.watch(self)
@@ -106,7 +108,7 @@ class Worker:
             if reply is not None:
                 return reply
             with suppress(subprocess.TimeoutExpired):
-                code = self._process.wait(left)
+                code = self._process.wait(min(left, _DYING))
                 self.kill()
                 raise CrashError(self.with_log(f"{self._name} {ending(code)}"))
         self.kill()
@@ -129,8 +131,8 @@ class Worker:
         if self.stopped:
             return
         self.stopped = True
-        if family and self.alive:
-            kill_family(self.pid)
+        if family:
+            kill_family(self._scratch.folder, self.pid if self.alive else None)
         self._process.kill()
         self._process.wait()
         self._scratch.watch(None)

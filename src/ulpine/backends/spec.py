@@ -48,6 +48,8 @@ class Spec:
 
 
 def parse(text: str) -> Spec:
+    if not isinstance(text, str) or "\0" in text:
+        raise UsageError(f"{text!r:.80} is not a backend; name one, such as onnxruntime.")
     parts = _FORM.fullmatch(text.strip())
     assert parts is not None  # every part of the form is optional
     name, version = parts["name"].strip().lower(), parts["version"]

@@ -13,6 +13,7 @@ import click
 import ulpine
 from ulpine.cli import console, options
 from ulpine.cli.outputs import Outputs, default_out
+from ulpine.paths import user_path
 
 
 @click.command(short_help="Judge whether backends compute a model right.")
@@ -59,7 +60,7 @@ def check(
     """
     with console.failures_as_exits():
         outputs = Outputs([*models, inputs, expected], json=json, html=html, markdown=markdown)
-        has_folder = any(os.path.isdir(os.path.expanduser(model)) for model in models)  # noqa: PTH111, PTH112 (never raise)
+        has_folder = any(os.path.isdir(user_path(model)) for model in models if model)  # noqa: PTH112 (never raises)
         judge: Callable[..., ulpine.Report] = ulpine.check
         if has_folder or jobs is not None or scheduler is not None:
             judge = partial(ulpine.sweep, jobs=jobs, scheduler=scheduler, fresh=fresh)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import shutil
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
+from ulpine.backends.guard import endings
 from ulpine.errors import BackendError, UsageError
 from ulpine.report.page import printable
 
@@ -32,6 +34,13 @@ def prepare_streams() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
+def unwind_on_signals() -> None:
+    """A cancelled job or a closed terminal then cleans up as Ctrl-C does, and exits as a shell expects."""
+    for ending in endings():
+        if ending != signal.SIGINT:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+
+
 def width() -> int:
     return min(shutil.get_terminal_size((100, 24)).columns, 120)
 
@@ -43,8 +52,10 @@ def has_colour() -> bool:
 def show(text: str) -> None:
     try:
         click.echo(text, file=None if has_colour() else sys.stdout)
-    except BrokenPipeError:  # `| head` has read enough, which must not change the exit code
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
+        if not isinstance(error, BrokenPipeError):  # `| head` has read enough, which must not change the exit code
+            raise UsageError(f"The output cannot be written ({error.strerror}); send it elsewhere.") from error
 
 
 @contextmanager

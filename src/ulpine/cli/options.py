@@ -4,15 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import click
 
 from ulpine.cli.outputs import DEFAULT_OUT
+from ulpine.paths import user_path
 
 Option: TypeAlias = Callable[[Callable[..., None]], Callable[..., None]]
 
-PATH = click.Path(path_type=Path, readable=False)  # whoever opens it says best what is wrong with it
+
+class _UserPath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        if value == "":  # as from a shell variable that was never set; it would mean the current folder
+            self.fail("the path is empty.", param, ctx)
+        return user_path(value)  # whoever opens it says best what is wrong with it
+
+
+PATH = _UserPath()
 
 
 def file(name: str, help: str) -> Option:

@@ -37,13 +37,13 @@ _FORMS = {
 class Outputs:
     def __init__(self, sources: Sequence[str | Path | None], **requests: Path | None) -> None:
         """Tries each file now, so that no work is lost to it later. `sources` are the files that the work reads."""
-        from ulpine.api.targets import require_target
+        from ulpine.api.targets import real_path, require_target
 
         asked = {option: target for option, target in requests.items() if target is not None}
-        if len({target.resolve() for target in asked.values()}) < len(asked):
+        if len({real_path(target) for target in asked.values()}) < len(asked):
             raise UsageError(f"Two of --{', --'.join(asked)} name the same place; give each its own.")
         self._printed = next((option for option, target in asked.items() if target == _STANDARD_OUTPUT), None)
-        self._files = {option: target.expanduser() for option, target in asked.items() if option != self._printed}
+        self._files = {option: target for option, target in asked.items() if option != self._printed}
         for option, target in self._files.items():
             require_target(target, sources)
             _refuse_other_content(option, target)
@@ -51,10 +51,12 @@ class Outputs:
     def deliver(self, report: Report | Checkup | Bisection | Inspection, text: str) -> None:
         from ulpine.api.targets import replacing
 
-        console.show(getattr(report, f"to_{self._printed}")().rstrip() if self._printed else text)
-        for option, target in self._files.items():
-            with replacing(target) as file:
-                file.write(getattr(report, f"to_{option}")().encode())
+        try:
+            console.show(getattr(report, f"to_{self._printed}")().rstrip() if self._printed else text)
+        finally:
+            for option, target in self._files.items():
+                with replacing(target) as file:
+                    file.write(getattr(report, f"to_{option}")().encode())
 
 
 def _refuse_other_content(option: str, target: Path) -> None:

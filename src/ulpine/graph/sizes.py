@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from ulpine.errors import UsageError
@@ -62,6 +62,8 @@ def new_tokens(shapes: Mapping[str, Shape]) -> int:
 
 
 def _read_request(ports: Mapping[str, Port], asked: Shapes) -> tuple[dict[str, Shape], dict[str, int]]:
+    if not isinstance(asked, Mapping):
+        raise UsageError(f"`shapes` is {asked!r:.80}; give a dict such as {{'x': (1, 3, 224, 224)}}.")
     axes = [axis for port in ports.values() for axis in port.shape or () if isinstance(axis, str)]
     shapes, symbols = {}, {}
     for key, request in asked.items():
@@ -87,7 +89,7 @@ def _parse(request: Sequence[int] | int | str) -> Shape:
         if isinstance(request, str):
             shape = tuple(int(part) for part in re.split(r"\s*[xX×*,]\s*|\s+", request.strip(" ()[],")))
         else:
-            shape = (request,) if isinstance(request, int) else tuple(map(operator.index, request))
+            shape = tuple(map(operator.index, request if isinstance(request, Iterable) else [request]))
         if all(size >= 0 for size in shape):
             return shape
     except (ValueError, TypeError):

@@ -1,0 +1,44 @@
+"""The arguments that several of the API's functions share, in the forms in which people give them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, MappingView
+from numbers import Integral, Real
+from typing import Any
+
+from ulpine.diagnose.findings import ALLOWABLE
+from ulpine.errors import UsageError
+
+_ALLOW_ALIASES = {
+    "bfloat16": "bf16",
+    "tensorfloat32": "tf32",
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("fp32", "f32"), "float32"),
+    **dict.fromkeys(("fp16-accumulation", "f16-accumulation", "float16-accumulator"), "float16-accumulation"),
+}
+
+
+def require_usable(seed: object, timeout: object, repeat: object = 1) -> None:
+    if not isinstance(repeat, Integral) or int(repeat) < 1:
+        raise UsageError(f"A model cannot run {repeat!r} times; repeat it at least once.")
+    if not isinstance(seed, Integral) or int(seed) < 0:
+        raise UsageError(f"The seed is {seed!r}; choose a whole number that is not negative.")
+    if timeout is not None and not (isinstance(timeout, Real) and float(timeout) > 0):
+        raise UsageError(f"The timeout is {timeout!r}; give a positive number of seconds.")
+
+
+def listed(value: Any) -> list[Any]:
+    """One value, several, or none. A generator such as `Path.glob` counts as several."""
+    if value is None:
+        return []
+    is_several = isinstance(value, list | tuple | set | frozenset | Iterator | MappingView)
+    return list(value) if is_several else [value]
+
+
+def allowed_kinds(entries: str | Iterable[str]) -> frozenset[str]:
+    words = [word.strip().lower().replace("_", "-") for entry in listed(entries) for word in str(entry).split(",")]
+    kinds = [_ALLOW_ALIASES.get(word, word) for word in words if word]
+    for kind in kinds:
+        if kind not in ALLOWABLE:
+            raise UsageError(f"{kind!r} cannot be allowed; choose from {', '.join(ALLOWABLE)}.")
+    return frozenset(kinds)

@@ -124,3 +124,15 @@ def test_int8_activations_are_allowed_seven_deviations():
     (coarse,) = compute(replace(call, values=[(np.rint(blocks / step) * step).reshape(a.shape), *call.values[1:]]))
     shares = (coarse.value - result.value) / result.allowance(rounding_for(call, result))
     assert 7 < 1 / shares.std() < 8
+
+
+def test_a_quantised_lstm_is_judged_sharply_at_its_last_step():
+    rng = np.random.default_rng(0)
+    weights = [rng.integers(-60, 60, (1, size, 256), np.int8) for size in (16, 64)]
+    parameters = [f32(0.01), np.int8([0])] * 2
+    operands = [normal(40, 3, 16), *weights, *[None] * 5, *parameters]
+    model = single("DynamicQuantizeLSTM", *operands, domain="com.microsoft", outputs=3, hidden_size=64)
+    outputs = on_onnxruntime(*model)
+    assert score(*model, outputs) <= 1
+    outputs[0][-1] *= np.float32(1.001)
+    assert score(*model, outputs) > 1

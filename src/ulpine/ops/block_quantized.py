@@ -17,7 +17,7 @@ from ulpine.ops.samples import pick
 from ulpine.ops.samples import size as between
 from ulpine.ops.specimens import Rng, filled
 from ulpine.ops.summation import matmul
-from ulpine.ops.term import Bound, Term, both, operand, optional_operand
+from ulpine.ops.term import Bound, Term, both, constant, operand, optional_operand
 
 # Weights are dequantised this many at a time: a language model's largest matrix would take gigabytes in float64.
 _AT_ONCE = 1 << 22
@@ -27,6 +27,11 @@ _INT8_LEVEL = 4
 # Errors are carried through a product at 5.2 deviations, which counts on bounds that overstate them. Those of
 # quantising fill their bound, and a language model has 1e9 outputs: this makes it 7.3, passed once in 3e12.
 _TAIL = 1.4
+# What each code of bitsandbytes' FP4 and NF4 stands for, as a share of the largest weight in its block.
+_FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+_NF4_BELOW = (1, 0.696192801, 0.525073051, 0.394917488, 0.284441382, 0.18477343, 0.0910500363)
+_NF4_ABOVE = (0.0795802996, 0.160930201, 0.246112302, 0.337915242, 0.44070983, 0.562617004, 0.722956836, 1)
+_LEVELS = (np.array([*_FP4, *-_FP4]), np.array([*np.negative(_NF4_BELOW), 0, *_NF4_ABOVE]))
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
@@ -111,6 +116,23 @@ def matmul_nbits(call: Call) -> Result:
         lambda rounding: joined(lambda part: part.bound(rounding, ())),
         lambda errors: joined(lambda part: part.bound(None, errors)),
     )
+
+
+def _bnb4_cases(rng: Rng) -> Iterator[Case]:
+    for kind in range(len(_LEVELS)):
+        block, depth, width = pick(rng, (16, 64)), between(rng, 9, 99), between(rng, 1, 24)
+        a = filled(rng, [between(rng, 1, 2), between(rng, 1, 5), depth])
+        operands = [a, filled(rng, [-(-depth * width // 2)], np.uint8), scales(rng, -(-depth * width // block))]
+        yield Case(operands, {"K": depth, "N": width, "block_size": block, "quant_type": kind}, (1, 2))
+
+
+@operator("MatMulBnb4", domain="com.microsoft", cases=_bnb4_cases)
+def matmul_bnb4(call: Call) -> Result:
+    depth, width = call.attr("K"), call.attr("N")
+    codes = _unpacked(call.values[1].reshape(-1, 1), 4)[:, ::-1].reshape(-1)[: depth * width]  # the high bits first
+    peaks = operand(call, 2).moved(lambda x: x.reshape(-1).repeat(call.attr("block_size"))[: codes.size])
+    weights = (constant(_LEVELS[call.attr("quant_type")][codes], rounded=True) * peaks).reshape(width, depth)
+    return matmul(operand(call, 0), weights.transpose(1, 0) if call.attr("transB", 1) else weights).result()
 
 
 def _gather_cases(rng: Rng) -> Iterator[Case]:

@@ -9,10 +9,13 @@ from functools import partial, reduce
 import numpy as np
 from numpy.random import Generator
 
+from ulpine.numerics.formats import Array
 from ulpine.ops.activations import GELU, GELU_TANH, named_activation, swish
 from ulpine.ops.conv import conv_cases, convolution
+from ulpine.ops.integer_products import number, some_codes
 from ulpine.ops.matmul import gemm_cases, general_product, scaled_matmul
 from ulpine.ops.norms import EPSILON, group_normalised, normalise
+from ulpine.ops.quantize import scales
 from ulpine.ops.record import Call, Case, Result, operator
 from ulpine.ops.samples import FLOATS, any_shape, normal, pick, pointwise_cases, size, sizes
 from ulpine.ops.term import Term, looked_up, operand, optional_operand
@@ -79,13 +82,36 @@ def _embed_cases(rng: Generator) -> Iterator[Case]:
 
 @contrib("EmbedLayerNormalization", cases=_embed_cases)
 def embed_norm(call: Call) -> list[Result]:
-    batch, tokens = call.values[0].shape
-    positions = call[8] if call.has(8) else np.arange(tokens)
+    positions = call[8] if call.has(8) else np.arange(call.values[0].shape[1])
     segments = looked_up(call, 4, call[1]) if call.has(1) else None
     x = _sum(looked_up(call, 2, call[0]), looked_up(call, 3, positions), segments)
-    norm = normalise(x, (2,), call.attr("epsilon", _BERT_EPSILON), operand(call, 5), operand(call, 6))
-    words = (call[7] == 1).sum(1) if call.has(7) else np.zeros(batch)
-    return [norm.y.result(), Result(words.astype(np.int32)), x.result()]
+    return [*_normalised_embeddings(call, x, operand(call, 5), operand(call, 6)), x.result()]
+
+
+def _quantised_embed_cases(rng: Generator) -> Iterator[Case]:
+    for case in _embed_cases(rng):
+        tables = [some_codes(rng, *np.shape(table)) for table in case.inputs[2:7]]
+        parameters = [*(scales(rng) for _ in tables), *(some_codes(rng) for _ in tables)]
+        operands = [*case.inputs[:2], *tables, case.inputs[7], *parameters]
+        yield Case(operands, case.attrs, (*range(2, 7), *range(8, 18)), outputs=2)
+
+
+@contrib("QEmbedLayerNormalization", cases=_quantised_embed_cases)
+def quantised_embed_norm(call: Call) -> list[Result]:
+    def decoded(index: int, rows: Array | None = None) -> Term:
+        codes = operand(call, index) if rows is None else looked_up(call, index, rows)
+        return replace(codes - number(call, index + 11), slack=None) * number(call, index + 6)
+
+    segments = decoded(4, call[1]) if call.has(1) else None
+    x = _sum(decoded(2, call[0]), decoded(3, np.arange(call.values[0].shape[1])), segments)
+    return _normalised_embeddings(call, x, decoded(5), decoded(6))
+
+
+def _normalised_embeddings(call: Call, x: Term, gamma: Term, beta: Term) -> list[Result]:
+    """The norm of the summed embeddings, and the number of words in each text."""
+    norm = normalise(x, (2,), call.attr("epsilon", _BERT_EPSILON), gamma, beta)
+    words = (call[7] == 1).sum(1) if call.has(7) else np.zeros(len(x.value))
+    return [norm.y.result(), Result(words.astype(np.int32))]
 
 
 def _group_cases(rng: Generator, skip: bool) -> Iterator[Case]:

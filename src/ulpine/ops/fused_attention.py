@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from numpy.random import Generator
 from ulpine.errors import NoReferenceError
 from ulpine.numerics.formats import Array, is_float
 from ulpine.ops.attention import Attended, attend, key_distances, merged_heads, split_heads, with_past
+from ulpine.ops.integer_products import centred, number, some_codes
 from ulpine.ops.norms import normalise
+from ulpine.ops.quantize import scales
 from ulpine.ops.record import Call, Case, Result, operator
 from ulpine.ops.rotary import angle_tables, draw_tables, rotated
 from ulpine.ops.samples import FLOATS, normal, pick, size
@@ -35,11 +38,11 @@ def _unpadded(mask: Array, batch: int, keys: int) -> Array:
     return np.asarray((np.arange(keys) < ends) & (np.arange(keys) >= (starts[0] if starts else 0)))
 
 
-def _attend_masked(call: Call, q: Term, k: Term, v: Term, *, mask: int) -> Attended:
-    """`mask` is the index of the key padding mask."""
+def _attend_masked(call: Call, q: Term, k: Term, v: Term, *, mask: int, bias: Term | None) -> Attended:
+    """`mask` is the index of the key padding mask, and `bias` is added to the scores."""
     batch, _, queries, _ = q.value.shape
     keys = k.value.shape[2]
-    biases = [operand(call, 5)] if call.has(5) else []
+    biases = [bias] if bias else []
     if call.has(mask):
         filter_value = call.attr("mask_filter_value", -10000.0)
         biases.append(constant(np.where(_unpadded(call[mask], batch, keys), 0, filter_value)))
@@ -70,13 +73,34 @@ def _projected_cases(rng: Generator) -> Iterator[Case]:
 
 @operator("Attention", domain="com.microsoft", cases=_projected_cases)
 def projected_attention(call: Call) -> list[Result]:
-    refuse(call, ("do_rotary", "past_present_share_buffer"))
     projected = matmul(operand(call, 0), operand(call, 1), optional_operand(call, 2))
+    return _attend_projected(call, projected, mask=3, past=optional_operand(call, 4), bias=optional_operand(call, 5))
+
+
+def _quantised_cases(rng: Generator) -> Iterator[Case]:
+    for case, by_column in zip(_projected_cases(rng), (False, True), strict=True):
+        x, w, bias, mask, past, _ = case.inputs
+        each = np.shape(bias) if by_column else ()
+        codes = [some_codes(rng, *np.shape(x)), some_codes(rng, *np.shape(w), signed=by_column)]
+        zeros = [some_codes(rng), some_codes(rng, *each, signed=by_column)]
+        operands = [*codes, bias, scales(rng) / 2, scales(rng, *each) / 8, mask, *zeros, past]
+        yield replace(case, inputs=[x if x is None else np.asarray(x) for x in operands], constant=(1, 2, 4, 7))
+
+
+@operator("QAttention", domain="com.microsoft", cases=_quantised_cases)
+def quantised_attention(call: Call) -> list[Result]:
+    products = matmul(centred(call, 0, 6), centred(call, 1, 7)) * (number(call, 3) * number(call, 4))
+    return _attend_projected(call, products + operand(call, 2), mask=5, past=optional_operand(call, 8), bias=None)
+
+
+def _attend_projected(call: Call, projected: Term, *, mask: int, past: Term | None, bias: Term | None) -> list[Result]:
+    """`projected` holds Q, K and V side by side."""
+    refuse(call, ("do_rotary", "past_present_share_buffer"))
     widths = call.attr("qkv_hidden_sizes") or [projected.value.shape[-1] // 3] * 3
     q, k, v = (split_heads(part, call.attr("num_heads")) for part in _parts(projected, widths))
-    if past := optional_operand(call, 4):
+    if past:
         k, v = concatenated([past[0], k], 2), concatenated([past[1], v], 2)
-    y = _attend_masked(call, q, k, v, mask=3).y
+    y = _attend_masked(call, q, k, v, mask=mask, bias=bias).y
     return [merged_heads(y).result(), *([joined([k, v], np.stack).result()] if any(call.node.outputs[1:]) else [])]
 
 
@@ -119,7 +143,7 @@ def multi_head_attention(call: Call) -> list[Result]:
     if queries not in (1, keys):
         refuse(call, ("unidirectional",))  # nothing says which of the keys then precede a query
     q, k, v = parts[0], with_past(call, 6, parts[1]), with_past(call, 7, parts[2])
-    stages = _attend_masked(call, q, k, v, mask=4)
+    stages = _attend_masked(call, q, k, v, mask=4, bias=optional_operand(call, 5))
     return [merged_heads(stages.y).result(), k.result(), v.result(), stages.masked.result()]
 
 

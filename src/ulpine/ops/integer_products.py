@@ -42,14 +42,15 @@ def _by_channel(rank: int) -> _Layout:
     return lambda x: x.reshape(-1, *(1,) * rank)
 
 
-def _number(call: Call, index: int, layout: _Layout = _as_given) -> Term:
+def number(call: Call, index: int, layout: _Layout = _as_given) -> Term:
+    """A scale, zero point or bias. `layout` makes one of several values broadcast."""
     term = Term(real(call, index), operand=index if call.has(index) else None)
     return term.moved(layout) if term.value.size > 1 else term.reshape()
 
 
-def _centred(call: Call, index: int, zero: int, layout: _Layout = _as_given) -> Term:
+def centred(call: Call, index: int, zero: int, layout: _Layout = _as_given) -> Term:
     """Codes less their zero point, which is exact."""
-    return replace(Term(real(call, index), operand=index) - _number(call, zero, layout), slack=None)
+    return replace(Term(real(call, index), operand=index) - number(call, zero, layout), slack=None)
 
 
 def _convolution(call: Call, x: Term, w: Term, bias: Term | None = None) -> Term:
@@ -63,17 +64,17 @@ def _int32(total: Term) -> Result:
 
 def _requantized(call: Call, y: Term, scale: int, zero: int) -> Result:
     """The allowance of `y` is that of float arithmetic, since a backend may dequantise first."""
-    steps = y / _number(call, scale)
+    steps = y / number(call, scale)
     return quantized(
         steps.value,
-        _number(call, zero).value,
+        number(call, zero).value,
         declared(call, zero),
         lambda rounding: steps.bound(rounding, ()),
         lambda errors: np.asarray(steps.bound(None, errors)),
     )
 
 
-def _codes(rng: Rng, *shape: int, signed: bool = False) -> Array:
+def some_codes(rng: Rng, *shape: int, signed: bool = False) -> Array:
     # Signed weights keep to 7 bits, as quantisers do for processors whose pairwise 8-bit products saturate at 16.
     return filled(rng, shape, np.int8) // 2 if signed else filled(rng, shape, np.uint8)
 
@@ -84,13 +85,17 @@ def _factors(rng: Rng, *batch: int) -> Iterator[tuple[list[Array], list[Array]]]
         rows, inner, columns = between(rng, 1, 9), between(rng, 1, 70), between(rng, 2, 20)
         each = [columns] * by_column
         yield (
-            [_codes(rng, *batch, rows, inner), scales(rng), _codes(rng)],
-            [_codes(rng, inner, columns, signed=by_column), scales(rng, *each), _codes(rng, *each, signed=by_column)],
+            [some_codes(rng, *batch, rows, inner), scales(rng), some_codes(rng)],
+            [
+                some_codes(rng, inner, columns, signed=by_column),
+                scales(rng, *each),
+                some_codes(rng, *each, signed=by_column),
+            ],
         )
 
 
 def _output_parameters(rng: Rng) -> list[Array]:
-    return [np.asarray(20 * scales(rng)), _codes(rng)]
+    return [np.asarray(20 * scales(rng)), some_codes(rng)]
 
 
 def _matmul_integer_cases(rng: Rng) -> Iterator[Case]:
@@ -101,7 +106,7 @@ def _matmul_integer_cases(rng: Rng) -> Iterator[Case]:
 
 @operator("MatMulInteger", cases=_matmul_integer_cases)
 def matmul_integer(call: Call) -> Result:
-    return _int32(matmul(_centred(call, 0, 2, _by_row), _centred(call, 1, 3)))
+    return _int32(matmul(centred(call, 0, 2, _by_row), centred(call, 1, 3)))
 
 
 def _qlinear_matmul_cases(rng: Rng) -> Iterator[Case]:
@@ -111,20 +116,20 @@ def _qlinear_matmul_cases(rng: Rng) -> Iterator[Case]:
 
 @operator("QLinearMatMul", cases=_qlinear_matmul_cases)
 def qlinear_matmul(call: Call) -> Result:
-    total = matmul(_centred(call, 0, 2, _by_row), _centred(call, 3, 5))
-    return _requantized(call, total * (_number(call, 1, _by_row) * _number(call, 4)), 6, 7)
+    total = matmul(centred(call, 0, 2, _by_row), centred(call, 3, 5))
+    return _requantized(call, total * (number(call, 1, _by_row) * number(call, 4)), 6, 7)
 
 
 def _conv_integer_cases(rng: Rng) -> Iterator[Case]:
     for case in conv_cases(rng):
-        x, w = (_codes(rng, *np.shape(operand)) for operand in case.inputs[:2] if operand is not None)
-        yield Case([x, w, _codes(rng), _codes(rng)], case.attrs, (1, 2, 3))
+        x, w = (some_codes(rng, *np.shape(operand)) for operand in case.inputs[:2] if operand is not None)
+        yield Case([x, w, some_codes(rng), some_codes(rng)], case.attrs, (1, 2, 3))
 
 
 @operator("ConvInteger", cases=_conv_integer_cases)
 def conv_integer(call: Call) -> Result:
-    w = _centred(call, 1, 3, _by_channel(call.values[1].ndim - 1))
-    return _int32(_convolution(call, _centred(call, 0, 2), w))
+    w = centred(call, 1, 3, _by_channel(call.values[1].ndim - 1))
+    return _int32(_convolution(call, centred(call, 0, 2), w))
 
 
 def _qlinear_conv_cases(rng: Rng) -> Iterator[Case]:
@@ -139,9 +144,9 @@ def _qlinear_conv_cases(rng: Rng) -> Iterator[Case]:
 @operator("QLinearConv", cases=_qlinear_conv_cases)
 def qlinear_conv(call: Call) -> Result:
     rank = call.values[0].ndim - 2
-    w, bias = _centred(call, 3, 5, _by_channel(rank + 1)), _number(call, 8, _by_channel(rank))
-    total = _convolution(call, _centred(call, 0, 2), w, bias)
-    return _requantized(call, total * (_number(call, 1) * _number(call, 4, _by_channel(rank))), 6, 7)
+    w, bias = centred(call, 3, 5, _by_channel(rank + 1)), number(call, 8, _by_channel(rank))
+    total = _convolution(call, centred(call, 0, 2), w, bias)
+    return _requantized(call, total * (number(call, 1) * number(call, 4, _by_channel(rank))), 6, 7)
 
 
 def _qgemm_cases(rng: Rng) -> Iterator[Case]:
@@ -155,9 +160,9 @@ def _qgemm_cases(rng: Rng) -> Iterator[Case]:
 
 @operator("QGemm", domain=_MICROSOFT, cases=_qgemm_cases)
 def qgemm(call: Call) -> Result:
-    a = _centred(call, 0, 2).transpose(*((1, 0) if call.attr("transA") else (0, 1)))
-    b = _centred(call, 3, 5, _by_row).transpose(1, 0) if call.attr("transB") else _centred(call, 3, 5)
-    y = matmul(a, b, _number(call, 6)) * (_number(call, 1) * _number(call, 4)).scaled(call.attr("alpha", 1.0))
+    a = centred(call, 0, 2).transpose(*((1, 0) if call.attr("transA") else (0, 1)))
+    b = centred(call, 3, 5, _by_row).transpose(1, 0) if call.attr("transB") else centred(call, 3, 5)
+    y = matmul(a, b, number(call, 6)) * (number(call, 1) * number(call, 4)).scaled(call.attr("alpha", 1.0))
     return _requantized(call, y, 7, 8) if call.has(7) else y.result()
 
 
@@ -174,8 +179,24 @@ def _to_float_cases(rng: Rng) -> Iterator[Case]:
 @operator("MatMulIntegerToFloat", domain=_MICROSOFT, cases=_to_float_cases)
 def matmul_integer_to_float(call: Call) -> Result:
     # The optimiser that makes this node may put the scale of each column first, so either scale is one of columns.
-    total = matmul(_centred(call, 0, 4, _by_row), _centred(call, 1, 5))
-    return _with_bias(call, total * (_number(call, 2) * _number(call, 3)), 6)
+    total = matmul(centred(call, 0, 4, _by_row), centred(call, 1, 5))
+    return _with_bias(call, total * (number(call, 2) * number(call, 3)), 6)
+
+
+def dynamic_factors(source: Term) -> tuple[Term, Term]:
+    """What a kernel that quantises its operand out of sight makes of it: codes less their zero point, and a scale."""
+    codes, scale, zero = dynamically_quantized(source.value)
+
+    def hidden(value: Array, result: Result, slack: Callable[[Rounding], Array | float]) -> Term:
+        return Term(value, (source,), lambda error: result.spread([error]) if result.spread else np.inf, slack)
+
+    def flips(rounding: Rounding) -> Array | float:
+        # A zero point that tips the other way cancels out, except in codes that saturate.
+        return both(codes.allowance(rounding), np.where(codes.value % 255 == 0, zero.allowance(rounding), 0))
+
+    return hidden(codes.value.astype(np.float64) - zero.value, codes, flips), hidden(
+        scale.value, scale, scale.allowance
+    )
 
 
 def _dynamic_cases(rng: Rng) -> Iterator[Case]:
@@ -186,21 +207,11 @@ def _dynamic_cases(rng: Rng) -> Iterator[Case]:
 @operator("DynamicQuantizeMatMul", domain=_MICROSOFT, cases=_dynamic_cases)
 def dynamic_quantize_matmul(call: Call) -> Result:
     source = Term(call[0], operand=0)
-    codes, scale, zero = dynamically_quantized(source.value)
-
-    def hidden(value: Array, result: Result, slack: Callable[[Rounding], Array | float]) -> Term:
-        return Term(value, (source,), lambda error: result.spread([error]) if result.spread else np.inf, slack)
-
-    def flips(rounding: Rounding) -> Array | float:
-        # A zero point that tips the other way cancels out, except in codes that saturate.
-        return both(codes.allowance(rounding), np.where(codes.value % 255 == 0, zero.allowance(rounding), 0))
-
-    a = hidden(codes.value.astype(np.float64) - zero.value, codes, flips)
-    factor = hidden(scale.value, scale, scale.allowance) * _number(call, 2)
-    b = _centred(call, 1, 3)
+    a, scale = dynamic_factors(source)
+    b = centred(call, 1, 3)
 
     def unquantized() -> Array:
-        return np.asarray(_with_bias(call, matmul(source, b) * _number(call, 2), 4).value)
+        return np.asarray(_with_bias(call, matmul(source, b) * number(call, 2), 4).value)
 
     doubt = "the operator is not specified, and the backend leaves A unquantised where ONNX Runtime quantises it"
-    return replace(_with_bias(call, matmul(a, b) * factor, 4), doubt=doubt, other=unquantized)
+    return replace(_with_bias(call, matmul(a, b) * (scale * number(call, 2)), 4), doubt=doubt, other=unquantized)

@@ -24,10 +24,20 @@ _ONE = constant(1)
 
 
 @dataclass(frozen=True)
+class Projection:
+    """How one direction brings its inputs and its state to the gates."""
+
+    of_inputs: Callable[[Term], Term]  # X·W, given the bias to add
+    r: Term  # (hidden, gates·hidden)
+    read: Callable[[int, Term], Term] = lambda step, state: state  # what a step makes of the state before it
+
+
+@dataclass(frozen=True)
 class _Cell:
     """One direction of a node. Each step is given the input already multiplied by W, with W's bias."""
 
     call: Call
+    kind: str
     hidden: int
     activations: Sequence[Callable[[Term], Term]]
 
@@ -70,32 +80,36 @@ def _time_major(call: Call, index: int) -> Term:
     return operand(call, index).transpose(1, 0, 2) if call.attr("layout", 0) else operand(call, index)
 
 
-def _direction(cell: _Cell, direction: int, *, backward: bool) -> tuple[Term, Term]:
+def _plain_projection(call: Call, direction: int) -> Projection:
+    w, r = (operand(call, index)[direction].transpose(1, 0) for index in (1, 2))
+    return Projection(lambda bias: matmul(_time_major(call, 0), w, bias), r)
+
+
+def _direction(cell: _Cell, projection: Projection, direction: int, *, backward: bool) -> tuple[Term, Term]:
     """The hidden state at each time, and the whole last state."""
-    call, x = cell.call, _time_major(cell.call, 0)
-    steps, batch, _ = x.value.shape
-    width = _GATES[call.node.op] * cell.hidden
+    call, width = cell.call, projection.r.value.shape[1]
     biases = operand(call, 3)[direction] if call.has(3) else constant(np.zeros(2 * width))
     order = slice(None, None, -1 if backward else 1)
+    inputs = projection.of_inputs(biases[:width])[order]
+    steps, batch, _ = inputs.value.shape
     live = (np.arange(steps)[order, None] < (call[4] if call.has(4) else np.full(batch, steps)))[..., None]
     starts = [
         _time_major(call, index)[direction] if call.has(index) else constant(np.zeros((batch, cell.hidden)))
-        for index in ((5, 6) if call.node.op == "LSTM" else (5,))
+        for index in ((5, 6) if cell.kind == "LSTM" else (5,))
     ]
-    weights = [operand(call, 2)[direction].transpose(1, 0), biases[width:]]
-    weights += [operand(call, 7)[direction]] if call.has(7) else []
-    update: Callable[..., Term] = getattr(cell, call.node.op.lower())
+    weights = [projection.r, biases[width:], *([operand(call, 7)[direction]] if call.has(7) else [])]
+    update: Callable[..., Term] = getattr(cell, cell.kind.lower())
 
     def step(time: int, state: Term, inputs: Term, weights: Sequence[Term]) -> Term:
-        return joined([update(state, inputs, *weights), state], lambda either: np.where(live[time], *either))
+        updated = update(projection.read(time, state), inputs, *weights)
+        return joined([updated, state], lambda either: np.where(live[time], *either))
 
-    inputs = matmul(x[order], operand(call, 1)[direction].transpose(1, 0), biases[:width])
     initial = concatenated(starts, -1)
     states = recurrence(step, initial, inputs, weights)
     return cell.gate(states, 0).where(live, 0)[order], states[-1] if steps else initial
 
 
-def _recurrent_cases(rng: Generator, op: str) -> Iterator[Case]:
+def recurrent_cases(rng: Generator, op: str) -> Iterator[Case]:
     for dtype in (np.float32, np.float32, np.float16):
         steps, batch, inputs, hidden = size(rng, 1, 12), size(rng, 1, 3), size(rng, 1, 12), size(rng, 2, 20)
         direction = pick(rng, ("forward", "reverse", "bidirectional"))
@@ -114,16 +128,26 @@ def _recurrent_cases(rng: Generator, op: str) -> Iterator[Case]:
         yield Case(operands, attrs, (1, 2, 3), outputs=2 + (op == "LSTM"))
 
 
+def backward_directions(call: Call) -> list[bool]:
+    direction = call.attr("direction", "forward")
+    return [False, True] if direction == "bidirectional" else [direction == "reverse"]
+
+
 def recurrent(call: Call) -> list[Result]:
-    direction, hidden = call.attr("direction", "forward"), call.values[2].shape[-1]
-    backward = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    defaults = _ACTIVATIONS[call.node.op]
+    return unrolled(call, call.node.op, partial(_plain_projection, call))
+
+
+def unrolled(call: Call, kind: str, projection_of: Callable[[int], Projection]) -> list[Result]:
+    """Y, Y_h and Y_c of a node whose cells are of this kind."""
+    defaults = _ACTIVATIONS[kind]
     alphas, betas = (iter(call.attr(name, [])) for name in ("activation_alpha", "activation_beta"))
     curves = [named_activation(name, alphas, betas) for name in call.attr("activations") or defaults * 2]
-    runs = [
-        _direction(_Cell(call, hidden, curves[index * len(defaults) :]), index, backward=reverse)
-        for index, reverse in enumerate(backward)
-    ]
+    runs = []
+    for index, backward in enumerate(backward_directions(call)):
+        projection = projection_of(index)
+        hidden = len(projection.r.value)
+        cell = _Cell(call, kind, hidden, curves[index * len(defaults) :])
+        runs.append(_direction(cell, projection, index, backward=backward))
     y = joined([sequence for sequence, _ in runs], partial(np.stack, axis=1))
     last = joined([state for _, state in runs], np.stack)
     if call.attr("layout", 0):
@@ -137,4 +161,4 @@ def recurrent(call: Call) -> list[Result]:
 
 
 for _op in _GATES:
-    operator(_op, cases=partial(_recurrent_cases, op=_op))(recurrent)
+    operator(_op, cases=partial(recurrent_cases, op=_op))(recurrent)

@@ -204,3 +204,13 @@ def test_a_faulty_fusion_is_found_under_bf16_by_the_bulk_of_its_error():
     model = graph(f"g (float[20,24] x0) => (float[20,24] x12) {{ {lines} }}", w=normal(24, 24) / 3.5)
     assert blamed(judge(model, off_by(1.05))) == [["x3", "m3"]]
     assert blamed(judge(model, off_by(1.004))) == []
+
+
+def test_a_node_whose_operand_a_guilty_node_overwrites_is_not_accused():
+    guilty, spoilt = faulty(named("r2"), backends.scaled), faulty(behind_r2, backends.one_element)
+    backend = Stepped(lambda call, g: (guilty if call.node.label == "r2" else spoilt).step(call, g))
+    assert blamed(judge(convnet(), backend)) == [["r2"]]
+
+
+def behind_r2(node, g):
+    return node.label == "c3" and any(other.label == "r2" for other in g.nodes)

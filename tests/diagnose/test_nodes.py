@@ -42,6 +42,7 @@ def border(y):
         (backends.scaled, "constant factor of 1.001"),
         (editing(lambda y: y + 0.25), "constant offset of 0.25"),
         (editing(lambda y: y.swapaxes(2, 3)), "transposed"),
+        (editing(lambda y: np.moveaxis(y, 1, -1).reshape(y.shape)), "stored with the channels last"),
         (editing(border), "only at the border"),
         (setting(np.s_[-1, -1, -1, -1], 7.0), "only the last element"),
         (setting(np.s_[..., -1, :], np.square), "the last row"),
@@ -120,3 +121,16 @@ def test_the_values_of_a_node_are_shown_on_request(real):
     result = judge(convnet(), real("numpy"), show=("t",))
     assert [(view.role, view.name) for view in result.views] == [("input", "c3"), ("output", "t"), ("exact", "t")]
     assert all(0 < node.accumulated_error < 1e-5 for node in result.nodes)
+
+
+def test_an_operand_that_is_repeated_instead_of_broadcast_is_told():
+    repeated = faulty(named("b"), lambda compute, operands: compute([operands[0], np.resize(operands[1], (16, 16))]))
+    (finding,) = judge(around("b = Add(a, column)", column=normal(16, 1)), repeated).findings
+    assert finding.cause == "input 1 is repeated from end to end, where it should be broadcast"
+
+
+def test_scores_with_nan_have_no_top_five_and_equal_values_are_shown_once(real):
+    model = graph("g (float[1,12] x) => (float[1,12] logits) { logits = Log(x) }")
+    result = judge(model, real("numpy"), {"x": -np.ones((1, 12), np.float32)}, show=("logits",))
+    assert result.outputs[0].top5 is None
+    assert [view.values for view in result.views] == ["all -1.0", "all nan", "all nan"]

@@ -12,7 +12,7 @@ from tests.support import backends
 from tests.support.backends import Stepped, faulty, fused, named
 from tests.support.graphs import graph, normal
 from tests.support.judging import around, blamed, judge
-from ulpine.errors import BackendError, CrashError, HangError
+from ulpine.errors import BackendError, CrashError, HangError, NoReferenceError
 from ulpine.graph.evaluate import declared_step
 
 
@@ -76,3 +76,17 @@ def test_an_index_out_of_range_is_laid_on_the_inputs(real, tmp_path):
     (finding,) = judge(model, real("onnxruntime"), {"i": np.int64([1, 7])}, out=tmp_path).findings
     assert (finding.nodes, finding.repro) == (["e"], None)
     assert "index 7 is outside" in finding.evidence[-1]
+
+
+def test_a_wrong_shape_is_named_although_it_is_a_later_node_that_fails():
+    inner = faulty(named("t3"), backends.editing(lambda y: y[:, 1:]))
+
+    def step(call, g):
+        try:
+            return inner.step(call, g)
+        except NoReferenceError as error:
+            raise BackendError(str(error)) from None
+
+    result = judge(deep(10), Stepped(step))
+    assert (result.verdict, blamed(result), result.judged) == ("wrong", [["t3"]], 11)
+    assert len(result.findings) == 1

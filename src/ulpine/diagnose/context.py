@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 
 from ulpine.diagnose.audit import Audit
@@ -18,6 +19,7 @@ from ulpine.ops.node import Node
 def context_faults(bench: Bench, audit: Audit, search: Search, confirmed: Confirmed) -> list[Fault]:
     """Settles the nodes that are wrong in the exposed run and right alone."""
     faults = []
+    convicted = [fault for fault in confirmed.faults if fault.verdict == "wrong"]
     final = {port.name for port in audit.graph.outputs}
 
     @cache
@@ -30,8 +32,8 @@ def context_faults(bench: Bench, audit: Audit, search: Search, confirmed: Confir
             search.exhaust(search.around(node))
         if node in search.barred:
             continue
-        if _reads_from(audit, node, search):
-            audit.clear(node, "right alone; it reads from a faulty group")
+        if _reads_from(audit, node, [*convicted, *search.faults]):
+            audit.clear(node, "right alone; it reads from a faulty node or group")
         elif final.isdisjoint(node.writes) and confirmed.misread.issuperset(node.writes):
             audit.clear(node, "only its exposed copy is wrong: the nodes after it read the right value")
         else:
@@ -45,7 +47,7 @@ def context_faults(bench: Bench, audit: Audit, search: Search, confirmed: Confir
     return faults
 
 
-def _reads_from(audit: Audit, node: Node, search: Search) -> bool:
-    """Whether a group that was just accused lies so near before the node that it may be fused with it."""
-    accused = {member for fault in search.faults if fault.failure for member in fault.failure.piece.graph.nodes}
+def _reads_from(audit: Audit, node: Node, faults: Sequence[Fault]) -> bool:
+    """Whether accused nodes lie so near before this one that they may be fused with it, or write over its operand."""
+    accused = {member for fault in faults if fault.failure for member in fault.failure.piece.graph.nodes}
     return any(audit.graph.producers.get(name) in accused for name in node.reads)

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from ulpine.backends.protocol import Backend, Run
+from ulpine.backends.protocol import Backend, Identity, Run
 from ulpine.diagnose.agreement import agreement
 from ulpine.diagnose.arithmetic import Arithmetic
 from ulpine.diagnose.audit import Audit, audit, differ, place_of
@@ -28,7 +28,7 @@ from ulpine.diagnose.observe import Observer
 from ulpine.diagnose.options import Options
 from ulpine.diagnose.output_types import type_faults
 from ulpine.diagnose.overflow import overflow_faults
-from ulpine.diagnose.refusals import refusal_finding
+from ulpine.diagnose.refusals import Refusal
 from ulpine.diagnose.stability import stability
 from ulpine.diagnose.thorough import thorough_faults
 from ulpine.diagnose.views import nodes_named, output_results, views
@@ -84,15 +84,14 @@ def _examine(graph: Graph, model: Piece, backend: Backend, options: Options, exp
         try:
             found = audit(bench, model, observer.nodes(), options.progress)
         except BackendError as error:
-            refusal = refusal_finding(bench, model, error, identity, options)
-            return replace(_no_result(model.graph, backend, refusal), identity=identity, backend_runs=bench.runs)
+            return _refused(bench, model, error, identity, options)
         untouched = observer.untouched()
     runs = untouched.outputs if isinstance(untouched, Run) else ()
     faults, steadiness, remarks = _find_faults(bench, found, graph, runs, options, expected)
     undrawn = {name: found.exact[name] for name in found.free_of(found.draws) if name in found.exact}
     findings = hand_over(bench, found, identity, faults, options)
     if not isinstance(untouched, Run):
-        refusal = refusal_finding(bench, model, untouched, identity, options)
+        refusal = Refusal(bench, model, untouched, options).finding(identity)
         findings.append(replace(refusal, cause=f"the untouched model did not run: {refusal.cause}"))
     return Result(
         model=graph.name,
@@ -173,6 +172,22 @@ def _gaps(found: Audit, faults: Sequence[Fault], runs: Sequence[Outputs]) -> lis
     return gaps
 
 
-def _no_result(graph: Graph, backend: Backend, finding: Finding) -> Result:
+def _refused(bench: Bench, model: Piece, error: BackendError, identity: Identity, options: Options) -> Result:
+    """The result on a model that does not run, with the faults of its start if the cause may lie there."""
+    refusal = Refusal(bench, model, error, options)
+    result = replace(_no_result(model.graph, bench.backend), identity=identity)
+    if refusal.start is not None:
+        start = _examine(refusal.start.graph, refusal.start, bench.backend, replace(options, show=()), {})
+        findings = tuple(finding for finding in start.findings if finding.verdict in ("wrong", "imprecise"))
+        result = replace(result, findings=findings, nodes=(*start.nodes, *result.nodes[len(start.nodes) :]))
+        bench.runs += start.backend_runs
+    if any(node.status == "wrong" and node.place in refusal.places for node in result.nodes):
+        result = replace(result, notes=(f"A later node fails on that wrong result: {error}",))
+    else:
+        result = replace(result, findings=(*result.findings, refusal.finding(identity)))
+    return replace(result, backend_runs=bench.runs)
+
+
+def _no_result(graph: Graph, backend: Backend, *findings: Finding) -> Result:
     nodes = tuple(NodeResult(place_of(graph, node), "unjudged", note="the model did not run") for node in graph.nodes)
-    return Result(graph.name, backend.spec, None, (finding,), nodes)
+    return Result(graph.name, backend.spec, None, findings, nodes)

@@ -28,30 +28,35 @@ _REACH = 32  # nodes before the last guilty one in which its accomplices are sou
 _MOST_HINTS = 2
 
 
-def refusal_finding(bench: Bench, model: Piece, error: BackendError, identity: Identity, options: Options) -> Finding:
-    """The finding on a model that does not run. It names nodes only if they fail when cut out, while others run."""
-    finding = Finding("undecided", "backend", (), str(error))
-    if isinstance(error, HangError):  # each step of a search could take as long again
-        return finding
-    options.progress("finding what the backend fails on", 0, 0)
-    search = _Search(bench, model, error)
-    piece = search.smallest()
-    if piece is None:
-        return finding
-    nodes = piece.graph.nodes
-    evidence = [
-        "It fails on this node alone." if len(nodes) == 1 else "It fails on these nodes when they are together."
-    ]
-    places = tuple(place_of(model.graph, node) for node in nodes)
-    if invalid := _invalidity(piece):
-        evidence.append(f"Ulpine cannot compute it either, so suspect the inputs or the model: {invalid}.")
-        return replace(finding, places=places, evidence=tuple(evidence))
-    finding = replace(finding, places=places, evidence=tuple(evidence))
-    if options.out is None:
-        return finding
-    small = shrink_while(bench, piece, search.fails)
-    failure = Failure(small, {}, _right_outputs(bench, small), lambda *_: None)
-    return with_repro(finding, options.out, failure, bench, identity)
+class Refusal:
+    """Why a model does not run. Nodes are named only if they fail when cut out, while others run."""
+
+    def __init__(self, bench: Bench, model: Piece, error: BackendError, options: Options) -> None:
+        options.progress("finding what the backend fails on", 0, 0)
+        self._bench, self._error, self._options = bench, error, options
+        self._search = _Search(bench, model, error)
+        # After a hang, each step of a search could take as long again.
+        self._piece = None if isinstance(error, HangError) else self._search.smallest()
+        nodes = self._piece.graph.nodes if self._piece else ()
+        named_first = sorted(nodes, key=lambda node: node.label not in self._search.words)
+        self.places = tuple(place_of(model.graph, node) for node in named_first)
+        # The nodes before one that fails, though not alone: one of them may have handed it a wrong shape or index.
+        self.start = self._search.start
+
+    def finding(self, identity: Identity) -> Finding:
+        finding = Finding("undecided", "backend", self.places, str(self._error))
+        if self._piece is None:
+            return finding
+        where = "It fails on this node alone." if len(self.places) == 1 else "It fails on these nodes together."
+        if invalid := _invalidity(self._piece):
+            doubt = f"Ulpine cannot compute it either, so suspect the inputs or the model: {invalid}."
+            return replace(finding, evidence=(where, doubt))
+        finding = replace(finding, evidence=(where,))
+        if self._options.out is None:
+            return finding
+        small = shrink_while(self._bench, self._piece, self._search.fails)
+        failure = Failure(small, {}, _right_outputs(self._bench, small), lambda *_: None)
+        return with_repro(finding, self._options.out, failure, self._bench, identity)
 
 
 class _Search:
@@ -62,6 +67,8 @@ class _Search:
         self._static = static_names(model.graph)
         self._order = [node for node in neighbourly_order(model.graph, self._static) if node.op != "Constant"]
         self._values = {name: typed(value) for name, value in model.operands.items()}
+        self.words = {*re.findall(r"[\w/.#:-]*\w", str(error)), *re.findall(r"\w+", str(error))}  # names, operators
+        self.start: Piece | None = None
         self._has_run = False  # anything at all
 
     def smallest(self) -> Piece | None:
@@ -84,18 +91,22 @@ class _Search:
 
     def _hinted(self) -> list[Node]:
         """A node whose name or operator is in the backend's message, if it fails alone."""
-        words = set(re.findall(r"[\w/.#:-]*\w", str(self._error))) | set(re.findall(r"\w+", str(self._error)))
-        hinted = [node for node in self._order if node.op in words]
-        hinted.sort(key=lambda node: node.label not in words)
+        hinted = [node for node in self._order if node.op in self.words]
+        hinted.sort(key=lambda node: node.label not in self.words)
         return next(([node] for node in hinted[:_MOST_HINTS] if self.fails(self._cut([node]))), [])
 
     def _bisected(self) -> list[Node]:
         """The shortest start of the model that fails ends in a guilty node. Others are kept only as it needs them."""
-        order = self._order
-        last = bisect_left(range(len(order) - 1), True, key=lambda index: self.fails(self._start(order[: index + 1])))
-        if self.fails(self._cut([order[last]])):
-            return [order[last]]
-        nodes = order[max(last - _REACH, 0) : last + 1]
+        order = [node for node in self._model.graph.nodes if node.op != "Constant"]
+        count = bisect_left(range(1, len(order)), True, key=lambda size: self.fails(self._first(order[:size])))
+        last = order[count]
+        if self.fails(self._cut([last])):
+            return [last]
+        position = self._model.graph.position
+        if count:
+            self.start = self._before(last)
+        nodes = [node for node in self._order[: self._order.index(last) + 1] if position[node] <= position[last]]
+        nodes = nodes[-_REACH:]
         self._require(nodes)
         first = bisect_left(range(len(nodes) - 1), True, key=lambda index: not self.fails(self._cut(nodes[index:])))
         nodes = nodes[first - 1 :] if first else []
@@ -114,11 +125,18 @@ class _Search:
                     self.fails(self._cut([node]))
         return self._has_run
 
-    def _start(self, nodes: Sequence[Node]) -> Piece:
+    def _first(self, nodes: Sequence[Node]) -> Piece:
         """These first nodes on the model's own inputs, which takes no run of the reference."""
         graph = self._model.graph
         members = upstream(graph, (name for node in nodes for name in node.writes))
         return cut(graph, members, self._values, self._static)
+
+    def _before(self, node: Node) -> Piece:
+        """All earlier nodes, in their places. Shapes and constants are no outputs of it: they only steer."""
+        graph = self._model.graph
+        piece = cut(graph, graph.nodes[: graph.position[node]], self._values, self._static)
+        outputs = tuple(port for port in piece.graph.outputs if port.name not in self._static)
+        return Piece(replace(piece.graph, outputs=outputs or piece.graph.outputs), piece.feed)
 
     def _cut(self, nodes: Sequence[Node]) -> Piece:
         own = {name for node in nodes for name in node.writes}

@@ -21,6 +21,7 @@ from ulpine.ops import compute
 from ulpine.ops.node import Node
 
 _FEWEST_CLASSES = 10
+_NOT_SCORES = ("embed", "pool", "hidden", "feat", "grad", "audio", "wave")
 
 
 def output_results(outputs: Outputs, exact: Outputs, expected: Outputs) -> Iterator[OutputResult]:
@@ -31,11 +32,10 @@ def output_results(outputs: Outputs, exact: Outputs, expected: Outputs) -> Itera
 
 
 def _output_result(name: str, got: Array, exact: Array | None, expected: Array | None) -> OutputResult:
-    numbers = np.zeros(got.shape) if got.dtype.kind in "OUS" else got.astype(np.float64)
+    is_text = got.dtype.kind in "OUS"
+    numbers = np.zeros(got.shape) if is_text else got.astype(np.float64)
     nan, infinite, finite = int(np.isnan(numbers).sum()), int(np.isinf(numbers).sum()), numbers[np.isfinite(numbers)]
-    low, high = (
-        (float(finite.min()), float(finite.max())) if finite.size and got.dtype.kind not in "OUS" else (None, None)
-    )
+    low, high = (float(finite.min()), float(finite.max())) if finite.size and not is_text else (None, None)
     result = OutputResult(name, got.shape, got.dtype.name, low, high, nan, infinite, finite.size, None, None, None)
     if expected is not None and expected.shape == got.shape:
         result = replace(result, expected_max_abs=worst(distance(got, expected)))
@@ -46,22 +46,37 @@ def _output_result(name: str, got: Array, exact: Array | None, expected: Array |
     if not is_float(got.dtype):
         return result
     exact = exact.astype(np.float64)
-    both = np.isfinite(numbers) & np.isfinite(exact)
-    if both.sum() > 1 and np.ptp(numbers[both]) and np.ptp(exact[both]):
-        scaled = np.stack([x[both] / magnitude(x) for x in (numbers, exact)])
-        result = replace(result, correlation=float(np.asarray(np.corrcoef(scaled))[0, 1]))
+    result = replace(result, correlation=_correlation(numbers, exact))
     if nan or not _looks_like_scores(name, got):
         return result
-    mine, right = (np.argsort(-x.reshape(-1, x.shape[-1]), kind="stable")[:, :5] for x in (numbers, exact))
+    mine, right = _top_five(numbers), _top_five(exact)
     agreement = float((mine[:, :, None] == right[:, None, :]).any(1).mean())
     return replace(result, top5=tuple(mine[0].tolist()), top5_exact=tuple(right[0].tolist()), top5_agreement=agreement)
+
+
+def _correlation(got: Array, exact: Array) -> float | None:
+    both = np.isfinite(got) & np.isfinite(exact)
+    if both.sum() < 2 or not np.ptp(got[both]) or not np.ptp(exact[both]):
+        return None
+    scaled = np.stack([x[both] / magnitude(x) for x in (got, exact)])
+    return float(np.asarray(np.corrcoef(scaled))[0, 1])
+
+
+def _top_five(scores: Array) -> Array:
+    """Of each row, the first of equal scores first. Five passes cost less than a sort."""
+    rest = np.fmax(scores.reshape(-1, scores.shape[-1]), np.finfo(np.float64).min)
+    places = []
+    for _ in range(5):
+        places.append(rest.argmax(1))
+        rest[np.arange(len(rest)), places[-1]] = -np.inf
+    return np.stack(places, 1)
 
 
 def _looks_like_scores(name: str, x: Array) -> bool:
     if not x.ndim or not x.size or x.shape[-1] < _FEWEST_CLASSES:
         return False
     lower = name.lower()
-    return "logit" in lower or (x.ndim <= 2 and not any(word in lower for word in ("embed", "pool", "hidden", "feat")))
+    return "logit" in lower or (x.ndim <= 2 and not any(word in lower for word in _NOT_SCORES))
 
 
 def summary(x: Array) -> str:
@@ -92,5 +107,10 @@ def views(audit: Audit, nodes: Sequence[Node]) -> Iterator[TensorView]:
             tensors += [("exact", n, r.value) for n, r in zip(node.outputs, compute(audit.call(node)), strict=False)]
         for role, name, value in tensors:
             if isinstance(value, np.ndarray):
-                text = np.array2string(value, threshold=48, edgeitems=2, precision=6)
-                yield TensorView(node.label, role, name, value.shape, value.dtype.name, summary(value), text)
+                yield TensorView(node.label, role, name, value.shape, value.dtype.name, summary(value), _text(value))
+
+
+def _text(x: Array) -> str:
+    if x.size > 1 and x.dtype.kind not in "OUS" and not distance(x, np.broadcast_to(x.flat[0], x.shape)).any():
+        return f"all {x.flat[0]}"
+    return np.array2string(x, threshold=48, edgeitems=2, precision=6)

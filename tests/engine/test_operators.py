@@ -24,7 +24,6 @@ EXPANDED = [
     "CenterCropPad",
     "GroupedMatMul",
     "NegativeLogLikelihoodLoss",
-    "RotaryEmbedding",
     "SoftmaxCrossEntropyLoss",
 ]
 LOWERED = sorted({*rules(), *(("", op) for op in EXPANDED)})

@@ -56,6 +56,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], dict[str, float | str]]] = 
 def named(name: str, parameters: Iterable[float] = ()) -> Callable[[Scalar], Scalar]:
     """An activation inside another operator. Parameters that are not given keep their defaults."""
     known = {op.lower(): entry for op, entry in _ACTIVATIONS.items()}
+    known["clip"] = fn.clamp, {"min": -math.inf, "max": math.inf}
     if name.lower() not in known:
         raise UnsupportedError(f"the activation {name}")
     formula, defaults = known[name.lower()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +20,18 @@ from ulpine.engine.lowering.products import matmul
 from ulpine.engine.lowering.rule import Op, rule
 
 
-def _split_heads(x: Tensor, heads: int | None) -> Tensor:
+def split_heads(x: Tensor, heads: int | None) -> Tensor:
     """(batch, tokens, heads·width) as (batch, heads, tokens, width); four axes stay as they are."""
     if x.rank == 4:
         return x
     if not heads:
         raise ValueError("the number of heads is missing")
     return build.transpose(build.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
+
+
+def merged_heads(x: Tensor) -> Tensor:
+    batch, heads, tokens, width = x.shape
+    return build.reshape(build.transpose(x, (0, 2, 1, 3)), (batch, tokens, heads * width))
 
 
 def _shared(x: Tensor, heads: int) -> Tensor:
@@ -71,23 +77,39 @@ def _bias(op: Op, queries: int, keys: int) -> Tensor | None:
     return build.view((*leading, keys), FLOAT, element)
 
 
-@rule("Attention")
-def attention(op: Op) -> list[Tensor]:
-    q = _split_heads(op[0], op.attr("q_num_heads"))
-    k, v = (_split_heads(op[index], op.attr("kv_num_heads")) for index in (1, 2))
-    if op.optional(4):
-        k, v = build.concatenate([op[4], k], 2), build.concatenate([op[5], v], 2)
-    batch, heads, queries, width = q.shape
-    scale, cap, bias = op.attr("scale") or width**-0.5, op.attr("softcap", 0), _bias(op, queries, k.shape[2])
+class Attended(NamedTuple):
+    """The stages of attention. All but `y` are float32."""
+
+    scores: Tensor
+    capped: Tensor
+    masked: Tensor
+    shares: Tensor
+    y: Tensor
+
+
+def attend(op: Op, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, may_hide_all: bool) -> Attended:
+    """Of (batch, heads, tokens, width) each. A `bias` of −∞ hides a key, and a query that sees none gets zeros."""
+    heads, width = q.shape[1], q.shape[3]
+    scale, cap = op.attr("scale") or width**-0.5, op.attr("softcap", 0)
     scores = pointwise(lambda x: x * scale, matmul(q, build.transpose(_shared(k, heads), (0, 1, 3, 2)), FLOAT))
     masked = capped = pointwise(lambda x: fn.tanh(x / cap) * cap, scores) if cap > 0 else scores
     if bias is not None:
         masked = pointwise(lambda x, b: where(_is_hidden(b), b, x + b), capped, bias)
     shares = build.softmax(masked, [3])
     y = matmul(shares, _shared(v, heads), q.dtype)
-    if bias is not None and (op.optional(3) or op.optional(6) or op.attr("left_window_size", -1) >= 0):
-        most = build.fold("max", bias, [3])  # a query that sees no key gets zeros
+    if bias is not None and may_hide_all:
+        most = build.fold("max", bias, [3])
         y, shares = (pointwise(lambda x, b: where(_is_hidden(b), 0, x), part, most) for part in (y, shares))
-    if op[0].rank == 3:
-        y = build.reshape(build.transpose(y, (0, 2, 1, 3)), (batch, queries, heads * v.shape[3]))
-    return [y, k, v, as_type((scores, capped, masked, shares)[op.attr("qk_matmul_output_mode", 0)], q)]
+    return Attended(scores, capped, masked, shares, y)
+
+
+@rule("Attention")
+def attention(op: Op) -> list[Tensor]:
+    q = split_heads(op[0], op.attr("q_num_heads"))
+    k, v = (split_heads(op[index], op.attr("kv_num_heads")) for index in (1, 2))
+    if op.optional(4):
+        k, v = build.concatenate([op[4], k], 2), build.concatenate([op[5], v], 2)
+    may_hide_all = bool(op.optional(3) or op.optional(6)) or op.attr("left_window_size", -1) >= 0
+    stages = attend(op, q, k, v, _bias(op, q.shape[2], k.shape[2]), may_hide_all)
+    y = merged_heads(stages.y) if op[0].rank == 3 else stages.y
+    return [y, k, v, as_type(stages[:4][op.attr("qk_matmul_output_mode", 0)], q)]

@@ -42,8 +42,10 @@ def gathered(x: Tensor, point: Sequence[Index | Scalar]) -> Scalar:
 
 @rule("Gather")
 def gather(op: Op) -> Tensor:
-    x, indices = op[0], op[1]
-    axis = axis_of(op.attr("axis", 0), x.rank)
+    return rows_at(op[0], op[1], axis_of(op.attr("axis", 0), op[0].rank))
+
+
+def rows_at(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     sizes = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if isinstance(indices, Constant) and indices.size == 1:
         index = indices.value.item()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -90,19 +90,22 @@ def rms_normalization(op: Op) -> list[Tensor]:
     return [scaled(op[1].dtype, norm.values, op[1]), norm.inverse]
 
 
+def group_normalised(x: Tensor, groups: int, epsilon: float, weights: Sequence[Tensor], dtype: DType) -> Tensor:
+    """The `weights` are a scale and a bias for each channel, or for each group."""
+    # PyTorch exports a group norm as an instance norm of a reshaped image, whose own axes tell how it lies in memory.
+    image = x.original.shape if isinstance(x, Reshaped) and groups == x.shape[1] else ()
+    is_image = len(image) > x.rank and image[0] == x.shape[0] and image[1] % groups == 0
+    batch, channels, *plane = image if is_image else x.shape
+    grouped = build.reshape(x, (batch, groups, channels // groups, *plane))
+    norm = standardised(grouped, range(2, grouped.rank), epsilon)
+    spread = (build.reshape(w, (groups, w.size // groups, *[1] * len(plane))) for w in weights)
+    return build.reshape(scaled(dtype, norm.values, *spread), x.shape)
+
+
 @rule("InstanceNormalization", "GroupNormalization")
 def group_normalization(op: Op) -> Tensor:
     x = op[0]
-    groups = op.attr("num_groups", x.shape[1])
-    grouped = build.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    # PyTorch exports a group norm as an instance norm of a reshaped image, whose own axes tell how it lies in memory.
-    image = x.original.shape if isinstance(x, Reshaped) and groups == x.shape[1] else ()
-    if len(image) > x.rank and image[0] == x.shape[0] and image[1] % groups == 0:
-        grouped = build.reshape(x, (image[0], groups, image[1] // groups, *image[2:]))
-    norm = standardised(grouped, range(2, grouped.rank), op.attr("epsilon", 1e-5))
-    # There is a scale and a bias for each channel, but in opset 18 for each group.
-    weights = (build.reshape(w, (groups, w.size // groups, *[1] * (grouped.rank - 3))) for w in op.tensors[1:])
-    return build.reshape(scaled(x.dtype, norm.values, *weights), x.shape)
+    return group_normalised(x, op.attr("num_groups", x.shape[1]), op.attr("epsilon", 1e-5), op.tensors[1:], x.dtype)
 
 
 @rule("BatchNormalization")

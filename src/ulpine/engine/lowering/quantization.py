@@ -15,7 +15,7 @@ from ulpine.engine.ir.tensor import FLOAT, Tensor
 from ulpine.engine.ir.types import INT32, Kind, kind_of
 from ulpine.engine.lowering.casts import narrowed
 from ulpine.engine.lowering.products import along_channels, convolve, matmul
-from ulpine.engine.lowering.rule import Op, rule
+from ulpine.engine.lowering.rule import MICROSOFT, Op, rule
 from ulpine.numerics.formats import DType, is_float
 from ulpine.ops.arguments import axis_of
 from ulpine.ops.cast import limits
@@ -24,7 +24,7 @@ from ulpine.ops.sliding import sliding_axes
 _UINT8 = np.dtype(np.uint8)
 
 
-def _code(steps: Scalar, zero: Scalar, dtype: DType, saturate: bool = True) -> Scalar:
+def code(steps: Scalar, zero: Scalar, dtype: DType, saturate: bool = True) -> Scalar:
     """The code of a real value that is given in steps of its scale."""
     if is_float(dtype):
         return narrowed(steps if isinstance(zero, Literal) and not zero.value else steps + zero, dtype, saturate)
@@ -33,18 +33,18 @@ def _code(steps: Scalar, zero: Scalar, dtype: DType, saturate: bool = True) -> S
 
 def _laid_out(op: Op, index: int) -> Tensor:
     """A scale or zero point for a whole tensor, an axis or blocks, made to broadcast against the first operand."""
-    x, parameter, block = op[0], op.optional(index), op.attr("block_size")
-    if parameter is None or parameter.size == 1:
-        return _parameter(op, index)
+    x, given, block = op[0], op.optional(index), op.attr("block_size")
+    if given is None or given.size == 1:
+        return parameter(op, index)
     axis = axis_of(op.attr("axis", 1 if x.rank > 1 else 0), x.rank)
     if not block:
-        return build.reshape(parameter, (x.shape[axis], *[1] * (x.rank - axis - 1)))
-    if parameter.shape != (*x.shape[:axis], -(-x.shape[axis] // block), *x.shape[axis + 1 :]):
-        raise ValueError(f"shape {parameter.shape} does not give one value to each block of {block} in {x.shape}")
-    return build.view(x.shape, parameter.dtype, lambda p: parameter[*p[:axis], p[axis] // block, *p[axis + 1 :]])
+        return build.reshape(given, (x.shape[axis], *[1] * (x.rank - axis - 1)))
+    if given.shape != (*x.shape[:axis], -(-x.shape[axis] // block), *x.shape[axis + 1 :]):
+        raise ValueError(f"shape {given.shape} does not give one value to each block of {block} in {x.shape}")
+    return build.view(x.shape, given.dtype, lambda p: given[*p[:axis], p[axis] // block, *p[axis + 1 :]])
 
 
-def _parameter(op: Op, index: int, trailing: int = 0) -> Tensor:
+def parameter(op: Op, index: int, trailing: int = 0) -> Tensor:
     """A scale or zero point. If it is a vector, it lies along the axis that has `trailing` others after it."""
     given = op.optional(index)
     if given is None:
@@ -55,18 +55,18 @@ def _parameter(op: Op, index: int, trailing: int = 0) -> Tensor:
 
 
 @rule("QuantizeLinear")
-@rule("QuantizeLinear", domain="com.microsoft")
+@rule("QuantizeLinear", domain=MICROSOFT)
 def quantize_linear(op: Op) -> Tensor:
     dtype = op.dtype("output_dtype", _UINT8 if op.optional(2) is None else op[2].dtype)
 
     def formula(x: Scalar, scale: Scalar, zero: Scalar) -> Scalar:
-        return _code(x.to("f32") / scale.to("f32"), zero, dtype, op.attr("saturate", 1))
+        return code(x.to("f32") / scale.to("f32"), zero, dtype, op.attr("saturate", 1))
 
     return pointwise(formula, op[0], _laid_out(op, 1), _laid_out(op, 2), dtype=dtype)
 
 
 @rule("DequantizeLinear")
-@rule("DequantizeLinear", domain="com.microsoft")
+@rule("DequantizeLinear", domain=MICROSOFT)
 def dequantize_linear(op: Op) -> Tensor:
     def formula(x: Scalar, scale: Scalar, zero: Scalar) -> Scalar:
         # Narrow codes are centred as integers: in floats a driver may multiply the bracket out, and miss an exact 0.
@@ -87,12 +87,12 @@ def dynamic_quantize_linear(op: Op) -> list[Tensor]:
 
     scale = pointwise(step, lowest, highest)
     zero = pointwise(
-        lambda low, s: _code(-fn.minimum(low, 0) / s, Literal("f32", 0), _UINT8), lowest, scale, dtype=_UINT8
+        lambda low, s: code(-fn.minimum(low, 0) / s, Literal("f32", 0), _UINT8), lowest, scale, dtype=_UINT8
     )
-    return [pointwise(lambda value, s, z: _code(value / s, z, _UINT8), x, scale, zero, dtype=_UINT8), scale, zero]
+    return [pointwise(lambda value, s, z: code(value / s, z, _UINT8), x, scale, zero, dtype=_UINT8), scale, zero]
 
 
-def _centred(codes: Tensor, zero: Tensor) -> Tensor:
+def centred(codes: Tensor, zero: Tensor) -> Tensor:
     """Codes less their zero point."""
     dtype = FLOAT if codes.kind == "f32" else INT32
     spread = build.broadcast(zero, codes.shape)
@@ -103,28 +103,28 @@ def _centred(codes: Tensor, zero: Tensor) -> Tensor:
     return build.view(codes.shape, dtype, element)
 
 
-def _product(op: Op, a: int, a_zero: int, b: int, b_zero: int) -> Tensor:
-    left = _centred(op[a], _parameter(op, a_zero, trailing=1))
-    return matmul(left, _centred(op[b], _parameter(op, b_zero)), left.dtype)
+def integer_product(op: Op, a: int, a_zero: int, b: int, b_zero: int) -> Tensor:
+    left = centred(op[a], parameter(op, a_zero, trailing=1))
+    return matmul(left, centred(op[b], parameter(op, b_zero)), left.dtype)
 
 
 def _convolution(op: Op, x: int, x_zero: int, w: int, w_zero: int) -> Tensor:
-    weights = _centred(op[w], _parameter(op, w_zero, trailing=op[w].rank - 1))
+    weights = centred(op[w], parameter(op, w_zero, trailing=op[w].rank - 1))
     axes = sliding_axes(op.node.attrs, op[x].shape[2:], weights.shape[2:])
-    return convolve(_centred(op[x], _parameter(op, x_zero)), weights, axes, op.attr("group", 1), INT32)
+    return convolve(centred(op[x], parameter(op, x_zero)), weights, axes, op.attr("group", 1), INT32)
 
 
 def _requantized(op: Op, total: Tensor, first_scale: Tensor, second_scale: Tensor) -> Tensor:
     dtype = op[7].dtype
-    factor = pointwise(lambda a, b, y: a * b / y, first_scale, second_scale, _parameter(op, 6), dtype=FLOAT)
+    factor = pointwise(lambda a, b, y: a * b / y, first_scale, second_scale, parameter(op, 6), dtype=FLOAT)
     return pointwise(
-        lambda t, f, zero: _code(t.to("f32") * f, zero, dtype), total, factor, _parameter(op, 7), dtype=dtype
+        lambda t, f, zero: code(t.to("f32") * f, zero, dtype), total, factor, parameter(op, 7), dtype=dtype
     )
 
 
 @rule("MatMulInteger")
 def matmul_integer(op: Op) -> Tensor:
-    return _product(op, 0, 2, 1, 3)
+    return integer_product(op, 0, 2, 1, 3)
 
 
 @rule("ConvInteger")
@@ -134,7 +134,7 @@ def conv_integer(op: Op) -> Tensor:
 
 @rule("QLinearMatMul")
 def qlinear_matmul(op: Op) -> Tensor:
-    return _requantized(op, _product(op, 0, 2, 3, 5), _parameter(op, 1, trailing=1), _parameter(op, 4))
+    return _requantized(op, integer_product(op, 0, 2, 3, 5), parameter(op, 1, trailing=1), parameter(op, 4))
 
 
 @rule("QLinearConv")
@@ -142,4 +142,4 @@ def qlinear_conv(op: Op) -> Tensor:
     total, bias = _convolution(op, 0, 2, 3, 5), op.optional(8)
     if bias is not None:
         total = pointwise(operator.add, total, along_channels(bias, total.rank))
-    return _requantized(op, total, _parameter(op, 1), _parameter(op, 4, trailing=total.rank - 2))
+    return _requantized(op, total, parameter(op, 1), parameter(op, 4, trailing=total.rank - 2))

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from ulpine.engine.ir.tensor import Tensor
+from ulpine.engine.ir.types import UnsupportedError
 from ulpine.graph.model import Graph
 from ulpine.numerics.formats import Array, DType
 from ulpine.ops.node import Node
+
+MICROSOFT = "com.microsoft"
 
 
 class Scope(Protocol):
@@ -65,6 +68,11 @@ class Op:
     def attr(self, name: str, default: Any = None) -> Any:
         return self.node.attrs.get(name, default)
 
+    def refuse(self, attrs: Sequence[str] = (), operands: Sequence[int] = ()) -> None:
+        """Leaves the node to the host if it sets any of these attributes, or has any of these operands."""
+        if any(map(self.attr, attrs)) or any(map(self.optional, operands)):
+            raise UnsupportedError(f"this form of {self.node.op}")
+
     def dtype(self, attr: str, default: DType | None = None) -> DType:
         """The type that an attribute names by its ONNX number."""
         if code := self.attr(attr):
@@ -81,16 +89,17 @@ class Op:
 
 
 Rule: TypeAlias = Callable[[Op], Tensor | Sequence[Tensor]]
+R = TypeVar("R", bound=Rule)
 RULES: dict[tuple[str, str], Rule] = {}
 
 
-def rule(*ops: str, domain: str = "") -> Callable[[Rule], Rule]:
+def rule(*ops: str, domain: str = "") -> Callable[[R], R]:
     """Registers the decorated function for each of `ops`, in all their opsets.
 
     It raises `UnsupportedError` for a form that must run on the host, and `ValueError` for operands that are invalid.
     """
 
-    def register(function: Rule) -> Rule:
+    def register(function: R) -> R:
         RULES.update({(domain, op): function for op in ops})
         return function
 

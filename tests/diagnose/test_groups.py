@@ -214,3 +214,21 @@ def test_a_node_whose_operand_a_guilty_node_overwrites_is_not_accused():
 
 def behind_r2(node, g):
     return node.label == "c3" and any(other.label == "r2" for other in g.nodes)
+
+
+def test_an_integer_kernel_that_saturates_is_told_by_its_weights():
+    def saturating(compute, operands):
+        x, w = operands
+        pairs = (np.rint(x / 0.01)[:, :, None] * np.rint(w / 0.01)).reshape(len(x), -1, 2, w.shape[1]).sum(2)
+        return np.clip(pairs, -(2**15), 2**15 - 1).sum(1) * 1e-4
+
+    text = """g (uint8[8,64] x) => (float[8,32] y) {
+        a = DequantizeLinear(x, s)
+        w = DequantizeLinear(q, s)
+        y = MatMul(a, w)
+    }"""
+    model = graph(text, q=np.random.default_rng(0).integers(-127, 128, (64, 32), np.int8), s=np.float32(0.01))
+    (finding,) = judge(model, faulty(fused("a", "w", "y"), saturating)).findings
+    assert "pairs of products saturate" in finding.cause
+    (finding,) = judge(model, faulty(fused("a", "w", "y"), backends.scaled)).findings
+    assert "saturate" not in finding.cause

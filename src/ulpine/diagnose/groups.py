@@ -16,7 +16,9 @@ from ulpine.diagnose.ruling import passes, worst_of
 from ulpine.diagnose.window import rule_blurred
 from ulpine.graph.cut import Piece, expose, static_names
 from ulpine.graph.evaluate import call_of, declared_step, evaluate, typed
+from ulpine.numerics.compare import magnitude
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, is_float
+from ulpine.ops import has_products
 from ulpine.ops.cast import limits
 from ulpine.ops.node import Node
 
@@ -37,6 +39,10 @@ def group_fault(bench: Bench, failure: Failure) -> Fault:
         cause = "the backend quantises the activations to 8 bits, where the model quantises only the weights"
         proof = "The error is within that of 8-bit activations, and vanishes on inputs that 8 bits hold exactly."
         return Fault("imprecise", "int8", nodes, cause, (*evidence, proof), failure)
+    if _needs_eighth_bit(bench, failure):
+        cause = "the integer kernel is wrong on 8-bit weights, as on x86 without VNNI, where pairs of products saturate"
+        proof = "The same nodes are right once the weights' codes are halved, as a quantiser's reduce_range does."
+        return Fault("wrong", "group", nodes, cause, (*evidence, proof), failure, "saturation")
     pattern, words = explain(bench, failure)
     cause = f"{len(nodes)} nodes are wrong only together, as by a faulty fusion or rewrite"
     return Fault(
@@ -59,6 +65,16 @@ def _quantises_activations(bench: Bench, failure: Failure) -> bool:
     got = [failure.got.get(name) for name in last.outputs]
     within = passes(rule_blurred(call, got, bench.arithmetic, static, {last.inputs[0]: half_step}))
     return within and vanishes(bench, on_whole_numbers(piece, np.random.default_rng(bench.seed)))
+
+
+def _needs_eighth_bit(bench: Bench, failure: Failure) -> bool:
+    """Whether a product with signed 8-bit weights is right on 7 bits, whose pairs of products fit into 16."""
+    graph = failure.piece.graph
+    makers = (graph.producers.get(node.inputs[1]) for node in graph.nodes if has_products(node) and node.inputs[1:])
+    names = [maker.inputs[0] for maker in makers if maker and maker.op == "DequantizeLinear"]
+    codes = {name: graph.weights[name] for name in names if name in graph.weights}
+    halved = {name: x // 2 for name, x in codes.items() if x.dtype == np.int8 and magnitude(x) > 64}
+    return bool(halved) and vanishes(bench, failure.piece.with_operands(halved))
 
 
 def _skipped_rounding(bench: Bench, failure: Failure) -> list[Node]:

@@ -123,10 +123,16 @@ def _attention_cases(rng: Generator) -> Iterator[Case]:
         yield Case(operands, attrs, outputs=3 if past else 1, opset=23)
 
 
+def _earlier_keys(call: Call, queries: int) -> Array | int:
+    """How many keys precede the first query: those of the past, or the other used places of a cache."""
+    if call.has(4):
+        return int(call.values[4].shape[2])
+    return call[6] - queries if call.has(6) else 0
+
+
 def _masks(call: Call, queries: int, keys: int) -> tuple[list[Term], Array]:
     """What is added to the scores, and which keys each query sees."""
-    offset = call.values[4].shape[2] if call.has(4) else call[6] - queries if call.has(6) else 0
-    behind = key_distances(queries, keys, offset)
+    behind = key_distances(queries, keys, _earlier_keys(call, queries))
     visible = behind >= 0 if call.attr("is_causal", 0) else np.ones_like(behind, bool)
     for name, distance in (("left_window_size", behind), ("right_window_size", -behind)):
         if call.attr(name, -1) >= 0:

@@ -171,9 +171,8 @@ def group_normalised(x: Term, groups: int, epsilon: float, scale: Term, bias: Te
     """`scale` and `bias` have a value for each channel, or, as in opset 18, for each group."""
     shape = x.value.shape
     grouped = x.reshape(shape[0], groups, shape[1] // groups, int(np.prod(shape[2:])))
-    return normalise(grouped, (2, 3), epsilon, scale.reshape(groups, -1, 1), bias.reshape(groups, -1, 1)).y.reshape(
-        *shape
-    )
+    norm = normalise(grouped, (2, 3), epsilon, scale.reshape(groups, -1, 1), bias.reshape(groups, -1, 1))
+    return norm.y.reshape(*shape)
 
 
 def _group_cases(rng: Generator) -> Iterator[Case]:

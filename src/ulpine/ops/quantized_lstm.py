@@ -44,16 +44,21 @@ def _requantised(x: Array) -> Term:
     return codes * scale
 
 
+def _before_each_step(call: Call, y: Array, direction: int) -> Array:
+    after = y[:: -1 if backward_directions(call)[direction] else 1, direction]
+    first = call[5][direction] if call.has(5) else np.zeros(after.shape[1:])
+    return np.concatenate([first[None], after[:-1]])
+
+
 def _projection(call: Call, y: Array | None, rows: int, direction: int) -> Projection:
     """`y` is the backend's Y, if its steps are followed. So many `rows` of the batch are quantised together."""
     held = _requantised if rows else constant
     r = _weights(call, 2, direction)
     hidden = len(r.value)
-    delivered = None if y is None else y[:: -1 if backward_directions(call)[direction] else 1, direction]
-    first = call[5][direction] if call.has(5) else np.zeros((call.values[0].shape[1], hidden))
+    delivered = None if y is None else _before_each_step(call, y, direction)
 
     def read(step: int, state: Term) -> Term:
-        h = first if not step else state.value[..., :hidden] if delivered is None else delivered[step - 1]
+        h = state.value[..., :hidden] if delivered is None else delivered[step]
         parts = [held(part) for part in np.split(h, range(rows, len(h), rows) if rows else 1)]
         c = state[..., hidden:]
         return concatenated([concatenated(parts, 0).broadcast(c.value.shape), c], -1)

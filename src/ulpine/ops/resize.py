@@ -148,9 +148,8 @@ def _outside(call: Call, axes: list[_Axis], margin: float = 0) -> Array:
 
 def _extrapolated(call: Call, axes: list[_Axis], y: Array) -> Array:
     outside = _outside(call, axes)
-    return (
-        np.where(outside, np.asarray(call.attr("extrapolation_value", 0.0)).astype(y.dtype), y) if outside.any() else y
-    )
+    fill = np.asarray(call.attr("extrapolation_value", 0.0))
+    return np.where(outside, fill.astype(y.dtype), y) if outside.any() else y
 
 
 def cubic(distance: Array, a: float) -> Array:

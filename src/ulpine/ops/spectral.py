@@ -11,7 +11,7 @@ from numpy.random import Generator
 
 from ulpine.numerics.formats import FLOAT32, Array, is_float
 from ulpine.numerics.rounding import Rounding
-from ulpine.ops.arguments import axis_of, bounded, type_attr
+from ulpine.ops.arguments import axis_of, bounded, integers, type_attr
 from ulpine.ops.curves import LIBRARY
 from ulpine.ops.record import Call, Case, Result, operator
 from ulpine.ops.samples import normal, pick, size, uniform
@@ -56,7 +56,7 @@ def _transform_cases(rng: Generator) -> Iterator[Case]:
 @operator("DFT", cases=_transform_cases)
 def fourier_transform(call: Call) -> Result:
     x = operand(call, 0)
-    named = call.attr("axis", 1) if call.opset < 20 else int(call[2].item()) if call.has(2) else -2
+    (named,) = integers(call, 2, "axis") or [1 if call.opset < 20 else -2]
     axis = axis_of(named, x.value.ndim)
     inverse, onesided = bool(call.attr("inverse", 0)), bool(call.attr("onesided", 0))
     natural = 2 * (x.value.shape[axis] - 1) if inverse and onesided else x.value.shape[axis]
@@ -75,7 +75,8 @@ def _short_time_cases(rng: Generator) -> Iterator[Case]:
 def short_time_transform(call: Call) -> Result:
     signal, step = operand(call, 0), int(call[1].item())
     signal = signal[..., None] if signal.value.ndim == 2 else signal
-    length = int(call[3].item()) if call.has(3) else len(call.values[2]) if call.has(2) else signal.value.shape[1]
+    natural = len(call.values[2]) if call.has(2) else signal.value.shape[1]
+    length = int(call[3].item()) if call.has(3) else natural
     frames = signal.moved(lambda x: sliding_window_view(x, length, 1)[:, ::step].swapaxes(2, 3))
     if call.has(2):
         frames = frames * operand(call, 2)[:, None]

@@ -73,10 +73,12 @@ class Facts:
             return graph.weights[name]
         if name not in self._static:
             return None
-        needed = upstream(graph, [name])
-        if any(port.name in node.reads for node in needed for port in graph.inputs):
+        nodes = tuple(sorted(upstream(graph, [name]), key=graph.position.__getitem__))
+        read = {tensor for node in nodes for tensor in node.reads}
+        if any(port.name in read for port in graph.inputs):
             return None  # made from a shape
-        part = replace(graph, nodes=tuple(node for node in graph.nodes if node in needed), outputs=(Port(name),))
+        weights = {tensor: graph.weights[tensor] for tensor in read if tensor in graph.weights}
+        part = replace(graph, nodes=nodes, weights=weights, outputs=(Port(name),))
         try:
             return np.asarray(evaluate(part, {}, declared_step)[name])
         except NoReferenceError:

@@ -21,13 +21,13 @@ from ulpine.ops.record import Value
 _OPSET = 18  # from here on every reduction takes its axes as an operand, and a scatter can add
 _GROUP_NORM_OPSET = 21  # before it, GroupNormalization had a scale for each group
 _IR_VERSION = 10  # the first in which nodes have metadata
-_NAME, _LABEL, _OP, _OPERANDS = (f"ulpine.{key}" for key in ("node", "label", "op", "gradient_of"))
+_KEYS = tuple(f"ulpine.{key}" for key in ("node", "label", "op", "gradient_of"))  # the last of a node's metadata
 
 
 def origin_of(node: Node) -> Origin:
     """For a node of a graph that went through `modernised`."""
-    notes = {entry.key: entry.value for entry in node.proto.metadata_props}
-    return Origin(notes[_NAME], notes[_LABEL], notes[_OP], tuple(filter(None, notes[_OPERANDS].split(","))))
+    name, label, op, operands = (entry.value for entry in node.proto.metadata_props[-len(_KEYS) :])
+    return Origin(name, label, op, tuple(filter(None, operands.split(","))))
 
 
 def _itself(node: Node) -> Origin:
@@ -38,9 +38,16 @@ def _marked(proto: onnx.NodeProto, name: str, origin: Origin) -> onnx.NodeProto:
     copy = onnx.NodeProto()
     copy.CopyFrom(proto)
     copy.name = name
-    notes = {_NAME: origin.name, _LABEL: origin.label, _OP: origin.op, _OPERANDS: ",".join(origin.operands)}
-    helper.set_metadata_props(copy, {entry.key: entry.value for entry in proto.metadata_props} | notes)
-    return copy
+    del copy.metadata_props[:]
+    copy.metadata_props.extend(entry for entry in proto.metadata_props if entry.key not in _KEYS)
+    return _mark(copy, origin)
+
+
+def _mark(proto: onnx.NodeProto, origin: Origin) -> onnx.NodeProto:
+    """In place, for a node that has no origin yet."""
+    for key, value in zip(_KEYS, (origin.name, origin.label, origin.op, ",".join(origin.operands)), strict=True):
+        proto.metadata_props.add(key=key, value=value)
+    return proto
 
 
 def _with_nodes(graph: Graph, protos: Iterable[onnx.NodeProto], weights: Mapping[str, Array]) -> Graph:
@@ -80,17 +87,21 @@ def builder_for(graph: Graph, feed: Mapping[str, Value] | None = None) -> Builde
     return Builder(Facts(graph, feed), {*tensors, *(node.label for node in graph.nodes)})
 
 
+def _with_added_output(node: Node, builder: Builder) -> onnx.NodeProto:
+    if node.label not in builder.added_outputs:
+        return node.proto
+    proto = _marked(node.proto, node.label, origin_of(node))
+    proto.output[1:] = [builder.added_outputs[node.label]]
+    return proto
+
+
 def extended(
     graph: Graph, builder: Builder, inputs: Sequence[Port], outputs: Sequence[Port], replaced: Collection[Node] = ()
 ) -> Graph:
     """The graph with the builder's nodes, and without whatever the outputs do not need."""
-    protos = []
-    for node in graph.nodes:
-        if node not in replaced:
-            protos.append(_marked(node.proto, node.label, origin_of(node)))
-            if node.label in builder.added_outputs:
-                protos[-1].output[1:] = [builder.added_outputs[node.label]]
-    protos += [_marked(proto, proto.name, builder.origins[proto.name]) for proto in builder.finished()]
+    dropped = set(replaced)
+    protos = [_with_added_output(node, builder) for node in graph.nodes if node not in dropped]
+    protos += [_mark(proto, builder.origins[proto.name]) for proto in builder.finished()]
     whole = _with_nodes(graph, protos, {**graph.weights, **builder.constants})
     needed = upstream(whole, (port.name for port in outputs))
     read = {name for node in needed for name in node.reads} | {port.name for port in outputs}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import count, takewhile
+from itertools import chain, count, takewhile
 
 import numpy as np
 
@@ -91,7 +91,8 @@ class Course:
                 self._offer(witness)
             else:
                 later = takewhile(lambda number: not self._is_milestone(number), range(first + 1, first + length))
-                losses = self._observe(self._loop.run(self._feeds[n] for part in ([first], later) for n in part))
+                feeds = (self._feeds[number] for number in chain([first], later))
+                losses = self._observe(self._loop.run(feeds))
                 pace = (time.perf_counter() - started) / len(losses)
                 length = max(min(int(_ROUND_SECONDS / max(pace, 1e-6)), 4 * length), 1)
             self._settle(0 if self._feeds.kept_bytes > _MOST_KEPT_BYTES else _MOST_PENDING)
@@ -106,9 +107,8 @@ class Course:
         if self._sentry is None:
             return False
         # A sample never waits for another audit, nor makes the last one wait.
-        is_free = not self._pending and number + self._lag < (
-            math.inf if self._feeds.last is None else self._feeds.last
-        )
+        last = math.inf if self._feeds.last is None else self._feeds.last
+        is_free = not self._pending and number + self._lag < last
         is_sampled = number % self._sentry.guard.audit_every == 0 and is_free
         return is_sampled or (number == self._first and not self._sentry.audits)
 

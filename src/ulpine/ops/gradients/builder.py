@@ -221,7 +221,8 @@ class Builder:
         """The nodes, with the names that were defined for their results."""
         for node in self._nodes:
             for names in (node.input, node.output):
-                names[:] = [self._renamed.get(name, name) for name in names]
+                if not self._renamed.keys().isdisjoint(names):
+                    names[:] = [self._renamed.get(name, name) for name in names]
         return self._nodes
 
     def _write(self, node: NodeProto) -> None:

@@ -35,10 +35,11 @@ def gemm(op: Op) -> Var:
     if op[0].rank != 2 or op[1].rank != 2:
         raise NoRuleError("of more than two axes")
     turned = op.attr("transA", 0), op.attr("transB", 0)
-    other = op[1 - op.index], 1 - turned[1 - op.index]
-    (first, turn_first), (second, turn_second) = (other, (op.g, 0)) if op.index else ((op.g, 0), other)
-    if turned[op.index]:
-        (first, turn_first), (second, turn_second) = (second, 1 - turn_second), (first, 1 - turn_first)
+    # Factors with whether each is transposed: g·Bᵀ for A, and Aᵀ·g for B.
+    factors = [(op[0], 1 - turned[0]), (op.g, 0)] if op.index else [(op.g, 0), (op[1], 1 - turned[1])]
+    if turned[op.index]:  # the operand is stored transposed, so its gradient must be too
+        factors = [(factor, 1 - turn) for factor, turn in reversed(factors)]
+    (first, turn_first), (second, turn_second) = factors
     return first.apply("Gemm", second, transA=turn_first, transB=turn_second, alpha=op.attr("alpha", 1.0))
 
 
@@ -74,6 +75,6 @@ def einsum(op: Op) -> Var:
     g = op.g.apply("Einsum", *(op[index] for index in others), equation=equation)
     found = [lengths.get(letter, 1) for letter in own]
     wide = [mine if size == 1 else size for size, mine in zip(found, op.x.shape, strict=True)]
-    return unbroadcast(
-        g if found == wide and set(own) <= set(lengths) else g.reshape(found).expand(wide), wide, op.x.shape
-    )
+    if found != wide or not set(own) <= set(lengths):  # axes that only this operand spans
+        g = g.reshape(found).expand(wide)
+    return unbroadcast(g, wide, op.x.shape)

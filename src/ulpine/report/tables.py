@@ -27,14 +27,8 @@ def put_outputs(page: Page, results: Sequence[Result]) -> None:
     titles = {name: f"{name} {tensor_text(entries[name][0][1].dtype, entries[name][0][1].shape)}" for name in shown}
     rows: list[Sequence[str]] = []
     for name in shown:
-        if len(entries) == 1:
-            rows += [
-                (backend if len(results) > 1 else "", *output_figures(output)) for backend, output in entries[name]
-            ]
-        elif len(results) == 1:
-            rows.append((titles[name], *output_figures(entries[name][0][1])))
-        else:
-            rows += [(titles[name],), *((f"  {backend}", *output_figures(output)) for backend, output in entries[name])]
+        title = titles[name] if len(entries) > 1 else ""  # an only output is named in the heading
+        rows += _output_rows(title, entries[name], names_backends=len(results) > 1)
     subject = titles[shown[0]] if len(entries) == 1 else "the outputs"
     selection = f" (the worst {len(shown)} of {len(entries)})" if len(shown) < len(entries) else ""
     page.gap()
@@ -42,6 +36,14 @@ def put_outputs(page: Page, results: Sequence[Result]) -> None:
     page.table(OUTPUT_HEADER, rows)
     for name in shown:
         _put_top5(page, name if len(entries) > 1 else "", entries[name])
+
+
+def _output_rows(title: str, entries: Sequence[tuple[str, OutputResult]], names_backends: bool) -> list[Sequence[str]]:
+    if not names_backends:
+        return [(title, *output_figures(output)) for _, output in entries]
+    indent = "  " if title else ""
+    rows: list[Sequence[str]] = [(indent + backend, *output_figures(output)) for backend, output in entries]
+    return [(title,), *rows] if title else rows
 
 
 def _badness(output: OutputResult) -> tuple[int, float]:

@@ -11,6 +11,7 @@ from ulpine.report.setting import Fields, identity_fields, put_fields, put_input
 from ulpine.report.tables import put_nodes, put_outputs, put_views
 
 _MOST_FINDINGS = 4
+_IN_A_REPRO = "There, repro.py shows the fault, and report.md is a bug report."
 STYLES = {"sound": "green", "wrong": "red", "model-fault": "red", "imprecise": "yellow", "undecided": "yellow"}
 
 
@@ -89,6 +90,8 @@ def _merged(fields: Mapping[str, Fields]) -> Fields:
 def _put_findings(page: Page, result: Result) -> None:
     for finding in result.findings[:_MOST_FINDINGS]:
         _put_finding(page, finding, result)
+        if finding is next((one for one in result.findings if one.repro), None):
+            page.field("", [_IN_A_REPRO])
     if rest := result.findings[_MOST_FINDINGS:]:
         page.gap()
         names = [f"{f.verdict} at {f.places[0].label}" if f.places else f.verdict for f in rest]

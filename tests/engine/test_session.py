@@ -12,6 +12,7 @@ import pytest
 from tests.engine.support import assert_close, random_feed
 from tests.support.graphs import graph, normal
 from ulpine.engine import Engine, adapters, compiler, stretches, tuning
+from ulpine.engine.gpu.device import Working
 from ulpine.engine.gpu.player import Player
 from ulpine.engine.plan import Target
 
@@ -29,29 +30,31 @@ def test_a_growing_sequence_stops_compiling_and_shares_its_weights():
     assert len({id(b.contents) for plan in engine.plans() for b in plan.buffers if b.contents is not None}) == 1
 
 
-def test_a_shape_that_comes_back_is_not_compiled_again_and_few_keep_their_memory(monkeypatch):
-    engine, feeds = Engine(LAYER), [{"x": normal(length, 16)} for length in range(33, 45)]
-    players = live_players()
+def test_a_shape_that_comes_back_is_not_compiled_again_and_all_share_their_working_memory(monkeypatch):
+    engine, feeds = Engine(LAYER), [{"x": normal(length, 16)} for length in range(33, 53)]
+    before = working_buffers()
     for feed in feeds:
         engine.run(feed)
     monkeypatch.delattr(compiler.Compiler, "compile")
     for feed in feeds:
-        assert_close(engine.run(feed), LAYER, feed)
-    assert live_players() - players <= 8
+        for _ in range(6):  # the later runs are recorded ahead
+            assert_close(engine.run(feed), LAYER, feed)
+    assert_close(engine.run(feeds[0]), LAYER, feeds[0])
+    assert working_buffers() - before <= 6  # each of the 20 plans needs two
 
 
-def live_players():
+def working_buffers():
     gc.collect()
-    return sum(type(thing) is Player for thing in gc.get_objects())
+    return sum(type(thing) is Working for thing in gc.get_objects())
 
 
 def test_plans_with_large_constants_of_their_own_are_dropped(monkeypatch):
-    monkeypatch.setattr(stretches, "_KEPT_BYTES", 100_000)
+    monkeypatch.setattr(stretches, "_RETIRED_BYTES", 110_000)
     text = "g (float[N,100] x) => (float y) { s = Shape(x)\n c = ConstantOfShape(s)\n y = Add(x, c) }"
     engine = Engine(graph(text))
     for length in range(100, 120):
         engine.run({"x": normal(length, 100)})
-    assert len(engine.plans()) == 8 + 2 + 1  # those with a player, two of 45 KB, and the one that has just left
+    assert len(engine.plans()) == 8 + 2 + 1  # those that are ready, two of 45 KB, and the one that has just left
 
 
 def test_the_caller_owns_the_results_and_threads_may_share_an_engine():

@@ -109,3 +109,18 @@ def test_the_standard_backend_refuses_what_it_lacks():
         onnx_backend.prepare(SUM_AND_DIFFERENCE, "CUDA")
     with pytest.raises(UsageError, match="1 values were given"):
         onnx_backend.run_model(SUM_AND_DIFFERENCE, [A])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "x{1} = Neg(x{0})",
+        "x{1} = Transpose(x{0})",
+        "p{0} = Pad(x{0}, pads)\n x{1} = Slice(p{0}, start, end)",
+    ],
+    ids=["maps", "transpositions", "pads and slices"],
+)
+def test_a_long_chain_does_not_nest_without_end(step):
+    body = "\n".join(step.format(number, number + 1) for number in range(500))
+    weights = {"pads": np.int64([1, 0, 0, 0]), "start": np.int64([1]), "end": np.int64([5])}
+    checked_run(graph(f"g (float[4,4] x0) => (float x500) {{ {body} }}", **weights), launch="unchecked")

@@ -23,6 +23,7 @@ from ulpine.engine.plan import Target
 from ulpine.engine.tiling import blockings
 
 _MOST_STAGES = 48  # keeps a shader quick to compile
+_MOST_INLINED = 24  # these are written by recursion, one inside another
 _EPILOGUE_LOADS = 6  # an epilogue is repeated for each of a thread's results
 _SMALL_PRODUCT = 1 << 26  # multiply-adds, below which a dispatch costs more than a slower inner loop
 
@@ -149,9 +150,8 @@ class _Fuser:
     def _fits(self, members: Collection[Tensor]) -> bool:
         inside = set(members)
         read = {source for tensor in members for source in tensor.sources} - inside
-        return (
-            len(read) + sum(self._escapes(tensor, inside) for tensor in members) < self.target.storage_buffers
-        )  # one is for faults
+        written = sum(self._escapes(tensor, inside) for tensor in members)
+        return len(read) + written < self.target.storage_buffers  # one is for faults
 
     def _escapes(self, tensor: Tensor, members: set[Tensor]) -> bool:
         return tensor in self.outputs or not members.issuperset(self.readers[tensor])
@@ -217,6 +217,8 @@ class _Fuser:
     def _absorber(self, group: Group, results: set[Tensor]) -> Group | None:
         """The kernel that had better compute an elementwise kernel's one result as it reads it."""
         if not isinstance(group.root, Map) or len(results) != 1 or results & (self.outputs | self.exposed):
+            return None
+        if len(group.members) > _MOST_INLINED:
             return None
         (result,) = results
         reader, *others = self.readers[result]

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from ulpine.engine.compiler import Compiler
-from ulpine.engine.gpu.device import device
+from ulpine.engine.gpu.device import Pool, device
 from ulpine.engine.gpu.loop import Loop
 from ulpine.engine.gpu.player import Player
 from ulpine.engine.gpu.validation import run_validated
 from ulpine.engine.plan import Plan, Target
-from ulpine.engine.stretches import Stretches
+from ulpine.engine.stretches import Stretch, Stretches
 from ulpine.engine.tracing import SEED, Trace
 from ulpine.errors import UsageError
 from ulpine.graph.model import Graph
@@ -58,6 +58,7 @@ class Engine(Stretches[Player]):
         super().__init__(graph, Compiler(target or self._device.target, fuse, launch == "validate"))
         self._launch, self._tune, self._dump = launch, tune, dump
         self._checked = launch != "unchecked"
+        self._pool = Pool(self._device)
         self._dumped = 0
 
     def run(self, feed: Mapping[str, Value]) -> dict[str, Value]:
@@ -102,7 +103,11 @@ class Engine(Stretches[Player]):
         return plan
 
     def _load(self, plan: Plan) -> Player:
-        return Player(self._device, plan, self._checked)
+        return Player(self._device, plan, self._checked, self._pool)
+
+    def _retire(self, stretch: Stretch[Player]) -> None:
+        if stretch.player:  # its working memory is shared, so it can stay
+            stretch.player.rest()
 
     def _write_sources(self, plan: Plan) -> None:
         if self._dump is None:

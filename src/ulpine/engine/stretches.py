@@ -25,9 +25,9 @@ from ulpine.numerics.formats import Array
 from ulpine.ops.record import Value
 
 P = TypeVar("P")  # a player
-_KEPT_PLAYERS = 8  # for each node at which a plan starts; each holds its own working memory on the device
-_KEPT_BYTES = 256 << 20  # of host memory, for plans without a player: a new player costs far less than a new plan
-_DISPATCH_BYTES = 1 << 10  # about what a dispatch takes there
+_READY = 8  # plans, for each node at which one starts. Older ones are retired.
+_RETIRED_BYTES = 256 << 20  # for the constants and dispatches of all retired plans
+_DISPATCH_BYTES = 2 << 10  # about what a dispatch takes, with its bindings
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class Stretch(Generic[P]):
     stop: int
     on_host: bool
     plan: Plan | None
-    nbytes: int  # of host memory that it alone holds
+    nbytes: int  # that it alone holds
     player: P | None = None
 
     def serves(self, signature: Hashable, values: Mapping[str, Value]) -> bool:
@@ -81,6 +81,10 @@ class Stretches(ABC, Generic[P]):
 
     @abstractmethod
     def _load(self, plan: Plan) -> P: ...
+
+    def _retire(self, stretch: Stretch[P]) -> None:
+        """Frees what is costly to keep and quick to make again."""
+        stretch.player = None
 
     def _compile(self, trace: Trace, values: Mapping[str, Value]) -> Plan:
         return self._compiler.compile(trace.computed)
@@ -134,16 +138,16 @@ class Stretches(ABC, Generic[P]):
             nbytes = self._own_bytes(trace, plan)
             stretch = Stretch(signature, trace.assumed, trace.known, trace.stop, trace.on_host, plan, nbytes)
         kept.insert(0, stretch)
-        if len(kept) > _KEPT_PLAYERS:
-            kept[_KEPT_PLAYERS].player = None
+        if len(kept) > _READY:
+            self._retire(kept[_READY])
         if stretch.plan and stretch.player is None:
             stretch.player = self._load(stretch.plan)
         return stretch
 
     def _make_room(self, kept: list[Stretch[P]]) -> None:
-        totals = itertools.accumulate(stretch.nbytes for stretch in kept[_KEPT_PLAYERS:])
-        fitting = sum(total <= _KEPT_BYTES // len(self._stretches) for total in totals)
-        del kept[_KEPT_PLAYERS + fitting :]
+        totals = itertools.accumulate(stretch.nbytes for stretch in kept[_READY:])
+        fitting = sum(total <= _RETIRED_BYTES // len(self._stretches) for total in totals)
+        del kept[_READY + fitting :]
 
     def _own_bytes(self, trace: Trace, plan: Plan | None) -> int:
         constants = [buffer.contents for buffer in plan.buffers] if plan else []

@@ -54,16 +54,31 @@ def blockings(first: Contraction, second: Contraction, target: Target) -> list[B
     depth, width = first.left.shape[2], second.shape[2]
     if max(depth, width) > 128:
         return []
-    batches, queries, keys = first.shape
-    idle = batches * -(-queries // 16) * 8 < target.cores
-    if idle and keys > 256:  # three kernels can spread a few long rows over the device, and this one cannot
-        return []
+    batches, queries, _ = first.shape
+    # Rows and keys of a block, rows of a thread, and threads that share a row.
     shapes = [(64, 32, 4, 8), (32, 32, 4, 8), (16, 32, 4, 8), (16, 16, 4, 4)]
     if batches * -(-queries // 16) <= target.cores:
-        shapes.insert(0, (16, 64, 4, 16))
+        shapes = [(16, 64, 4, 16), *(shapes[2:] if queries <= 16 else shapes)]
+    elif width <= 16 and batches * -(-queries // 64) >= 2 * target.cores:  # eight threads would leave half idle
+        shapes.insert(0, (64, 32, 4, 4))
     padded = -(-depth // 8) * 8
     found = (Blocking(*shape, padded, -(-width // (4 * shape[3])) * 4 * shape[3]) for shape in shapes)
-    return [blocking for blocking in found if 4 * blocking.shared_floats <= target.shared_bytes]
+    fitting = [blocking for blocking in found if 4 * blocking.shared_floats <= target.shared_bytes]
+    return [replace(blocking, splits=_key_splits(first, blocking, target)) for blocking in fitting]
+
+
+def _key_splits(first: Contraction, blocking: Blocking, target: Target) -> int:
+    batches, queries, keys = first.shape
+    workgroups, blocks = batches * -(-queries // blocking.rows), -(-keys // blocking.keys)
+
+    def steps(splits: int) -> float:
+        """The time taken, in blocks of one workgroup that has a processor to itself. The weights are an H200's."""
+        queue = -(-workgroups * splits // target.cores)
+        attending = (-(-blocks // splits) + 0.8) * max(1, 0.8 * queue + 0.1)
+        return attending if splits == 1 else 1.05 * attending + 1.5 + queue
+
+    parts = 4 * batches * queries * blocking.width
+    return min((n for n in (1, 2, 4, 8, 16) if n == 1 or n * parts <= target.binding_bytes), key=steps)
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
-from ulpine.engine.ir.build import constant
-from ulpine.engine.ir.tensor import Constant, Input, Tensor
+from ulpine.engine.ir.build import compute, constant
+from ulpine.engine.ir.tensor import Constant, Input, Tensor, View
 from ulpine.engine.ir.types import UINT32, UnsupportedError, kind_of
 from ulpine.engine.lowering import rules
 from ulpine.engine.lowering.expansion import expanded
@@ -31,6 +32,7 @@ from ulpine.ops.record import Value
 SEED = ""
 _MOST_ELEMENTS = 2**31 - 1  # positions are 32 bits wide
 _BY_RULE = ("Identity", "Shape", "Size")  # their rules fold them for nothing
+_DEEPEST_VIEW = 12  # nodes; each view calls the one before it, so a longer chain is cut by a copy
 _LARGEST_FOLD = 1 << 22  # a few bytes can describe a huge tensor, which is better left as a view
 
 
@@ -68,6 +70,12 @@ class Tracer:
     def __post_init__(self) -> None:
         self.fixed.update(self.graph.weights)
 
+    @cached_property
+    def _last_uses(self) -> dict[str, int]:
+        """The number of each tensor's last reader. The caller comes after the last node."""
+        readers = [*(node.reads for node in self.graph.nodes), [port.name for port in self.graph.outputs]]
+        return {name: number for number, names in enumerate(readers) for name in names}
+
     def trace(self, start: int, values: Mapping[str, Value], known: Mapping[str, Value]) -> Trace:
         """From node number `start` on. `values` change from run to run, and `known` do not."""
         walk = _Walk(self.graph, self.fixed, values, dict(known))
@@ -79,10 +87,8 @@ class Tracer:
                 # A first node lacks nothing from outside, so what it waits for is computed inside its own body.
                 stop, on_host = number, isinstance(reason, UnsupportedError) or number == start
                 break
-        later = (name for node in self.graph.nodes[stop:] for name in node.reads)
-        live = dict.fromkeys([*later, *(port.name for port in self.graph.outputs)])
-        computed = {name: walk.computed[name] for name in live if name in walk.computed}
-        kept = {name: walk.known[name] for name in live if name in walk.known}
+        computed = {name: tensor for name, tensor in walk.computed.items() if self._last_uses.get(name, -1) >= stop}
+        kept = {name: value for name, value in walk.known.items() if self._last_uses.get(name, -1) >= stop}
         return Trace(stop, on_host, computed, kept, walk.assumed, walk.leaves | walk.computed)
 
 
@@ -97,6 +103,7 @@ class _Walk:
     leaves: dict[str, Tensor] = field(default_factory=dict)
     assumed: dict[str, Array] = field(default_factory=dict)
     draws: Counter[str] = field(default_factory=Counter)
+    depths: dict[Tensor, int] = field(default_factory=dict)  # of views
 
     def __post_init__(self) -> None:
         self.results = {port.name for port in self.graph.outputs}
@@ -117,13 +124,20 @@ class _Walk:
             results = [made] if isinstance(made, Tensor) else made
             if any(wanted[len(results) :]):
                 raise UnsupportedError(f"{node.op} with {len(wanted)} outputs")
+            results = [self._shallow(result, operands) for result in results]
             _claim(results, node.label)
         except (ValueError, LookupError, TypeError, ArithmeticError) as error:
             raise BackendError(f"node {node.label}: {node.op} does not accept its operands: {error}") from error
         self._bind(node.outputs, results)
 
+    def _shallow(self, result: Tensor, operands: Sequence[Tensor | None]) -> Tensor:
+        if not isinstance(result, View) or result in self.depths:
+            return result
+        self.depths[result] = 1 + max((self.depths.get(operand, 0) for operand in operands if operand), default=0)
+        return compute(result.shape, result.dtype, result.at) if self.depths[result] > _DEEPEST_VIEW else result
+
     def inline(self, owner: Node, body: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
-        walk = _Walk(body, dict(body.weights), {}, {}, outer=self)
+        walk = _Walk(body, dict(body.weights), {}, {}, outer=self, depths=self.depths)
         captures = [name for name in owner.captures if name not in body.weights and name not in body.producers]
         walk._bind(captures, [self._tensor(name) for name in captures])
         walk._bind([port.name for port in body.inputs], operands)

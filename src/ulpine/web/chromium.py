@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ulpine.errors import UsageError
+from ulpine.paths import user_path
 
 SETTING = "ULPINE_CHROMIUM"
 _COMMANDS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome", "microsoft-edge")
@@ -40,7 +41,7 @@ _LINUX_GPUS = ("dri/renderD*", "nvidia[0-9]*")
 def find_chromium(environment: Mapping[str, str] = os.environ) -> str:
     path = environment.get("PATH", "")
     if given := environment.get(SETTING):
-        if found := shutil.which(Path(given).expanduser(), path=path):
+        if found := shutil.which(user_path(given), path=path):
             return str(found)
         raise UsageError(f"{SETTING} names {given!r}, which is not a program; set it to a Chromium, Chrome or Edge.")
     applications = (Path("/Applications"), Path(environment.get("HOME", "/"), "Applications"))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ulpine.backends.adapters.base import Built, GraphAdapter, Operator
 from ulpine.backends.protocol import Identity, Remedy
 from ulpine.backends.spec import Spec
 from ulpine.errors import UsageError
+from ulpine.paths import user_path
 
 if TYPE_CHECKING:
     from ulpine.graph.model import Graph
@@ -35,7 +35,7 @@ class Wgpu(GraphAdapter):
         if launch := spec.choice("launch", _LAUNCHES):
             self._settings["launch"] = launch
         if dump := spec.option("dump"):
-            self._settings["dump"] = Path(dump).expanduser()
+            self._settings["dump"] = user_path(dump)
 
     def packages(self) -> tuple[str, ...]:
         return ("wgpu",)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
-from weakref import WeakValueDictionary, finalize
+from weakref import WeakSet, WeakValueDictionary, finalize
 
 import numpy as np
 import wgpu
@@ -18,10 +18,11 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ulpine.engine.gpu import native
 from ulpine.engine.gpu.native import Handle
-from ulpine.engine.plan import ALIGNMENT, Binding, Buffer, Dispatch, Target, fill, naming
+from ulpine.engine.plan import ALIGNMENT, PADDING, Binding, Buffer, Dispatch, Target, fill, naming
 from ulpine.errors import BackendError, UsageError
 from ulpine.numerics.formats import Array
 
+WORKING = "STORAGE|COPY_SRC|COPY_DST"
 # wgpu takes memory from the driver in blocks: first 128 MiB for the device and 64 MiB for staging, then larger ones.
 # A buffer beyond those sizes gets exactly what it needs.
 _FIRST_ARENA = 100 << 20
@@ -81,6 +82,40 @@ class Allocations:
         made = self._device.buffer(nbytes, usage, mapped)
         finalize(self, made.destroy).atexit = False
         return made
+
+
+class Working:
+    """A buffer for tensors that live no longer than a run."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self._owner = Allocations(device)
+        self.buffer, self.nbytes = self._owner.buffer(nbytes, WORKING), nbytes
+
+
+class Pool:
+    """Working memory that plans share. They run one at a time, and leave nothing in it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._buffers: WeakSet[Working] = WeakSet()  # each lives as long as some plan holds it
+
+    def take(self, needs: Sequence[Buffer]) -> dict[Buffer, Working]:
+        """A buffer of its own for each need."""
+        free, taken = set(self._buffers), {}
+        is_growing = bool(free)  # then sizes are rounded up, to serve the next shapes as well
+        for need in sorted(needs, key=lambda need: -need.nbytes):
+            fitting = [working for working in free if working.nbytes >= need.nbytes]
+            taken[need] = min(fitting, key=lambda working: working.nbytes) if fitting else self._add(need, is_growing)
+            free.discard(taken[need])
+        return taken
+
+    def _add(self, need: Buffer, generously: bool) -> Working:
+        rounded = min(1 << (need.nbytes - 1).bit_length(), self._device.target.binding_bytes // PADDING * PADDING)
+        nbytes = max(rounded, need.nbytes) if generously else need.nbytes
+        with blaming(f"{naming([need.node])}: {nbytes:,} bytes could not be allocated"):
+            working = Working(self._device, nbytes)
+        self._buffers.add(working)
+        return working
 
 
 @dataclass(eq=False)

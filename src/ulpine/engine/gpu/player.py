@@ -9,7 +9,7 @@ from concurrent.futures import wait
 import numpy as np
 
 from ulpine.engine.gpu import native
-from ulpine.engine.gpu.device import Allocations, Device, blaming
+from ulpine.engine.gpu.device import WORKING, Allocations, Device, Pool, blaming
 from ulpine.engine.gpu.native import Copy, Handle
 from ulpine.engine.plan import ALIGNMENT, FAULTS, SIZES, Dispatch, Plan, Transfer, fill, naming
 from ulpine.errors import BackendError
@@ -17,7 +17,6 @@ from ulpine.numerics.formats import Array, DType
 
 # wgpu 0.33 never frees unsubmitted commands, nor their kernels. So a plan that runs only a few times leaves none.
 _RUNS_BEFORE_RECORDING_AHEAD = 4
-_WORKING = "STORAGE|COPY_SRC|COPY_DST"
 _SHARED_COPY = 1 << 20  # bytes for each thread, where a large tensor is copied by several
 _COPIERS = 8
 _CLOCKED = 2048  # a query set holds at most 4,096 timestamps
@@ -28,33 +27,37 @@ def _nbytes(transfer: Transfer) -> int:
 
 
 class Player:
-    def __init__(self, device: Device, plan: Plan, checked: bool) -> None:
+    def __init__(self, device: Device, plan: Plan, checked: bool, pool: Pool | None = None) -> None:
         self.device, self.plan = device, plan
-        self._owned = Allocations(device)
         self._pipelines = [device.pipeline(dispatch, checked) for dispatch in plan.dispatches]
         constants = [buffer for buffer in plan.buffers if buffer.contents is not None]
         self._residents = dict(zip(constants, device.upload(constants), strict=True))
+        self._working = (pool or Pool(device)).take([buffer for buffer in plan.buffers if buffer.contents is None])
         self.ranges: dict[int, tuple[Handle, int, int]] = {}
         for number, buffer in enumerate(plan.buffers):
             if resident := self._residents.get(buffer):
                 self.ranges[number] = resident.buffer, resident.offset, buffer.nbytes
             else:
-                with blaming(f"{naming([buffer.node])}: {buffer.nbytes:,} bytes could not be allocated"):
-                    self.ranges[number] = self._owned.buffer(buffer.nbytes, _WORKING), 0, buffer.nbytes
+                self.ranges[number] = self._working[buffer].buffer, 0, buffer.nbytes
         self.subject = f"the run from {naming(plan.dispatches[0].nodes)} on failed"
-        self._idle = False
-        self._runs = 0
+        self.rest()
         with blaming(self.subject):
-            self.ranges[FAULTS] = device.buffer(4, _WORKING), 0, 4
+            self.ranges[FAULTS] = device.buffer(4, WORKING), 0, 4
             self._groups = self._bind()
         self.steps = []
         for dispatch, pipeline, group in zip(plan.dispatches, self._pipelines, self._groups, strict=True):
             with blaming(f"{naming(dispatch.nodes)}: kernel {dispatch.kernel} failed to compile"):
                 self.steps.append(native.step(pipeline.result(), group, dispatch.workgroups))
 
+    def rest(self) -> None:
+        """Gives up the staging buffers until the next run."""
+        self._owned = Allocations(self.device)
+        self._recorded: Handle = None
+        self._idle, self._runs = False, 0
+
     def _reset(self) -> None:
         """Makes what a run needs in a known state: before the first, and after one that was cut short."""
-        self._recorded: Handle = None
+        self.rest()
         # Staging buffers are kept. Those for inputs are mapped between runs, and those for outputs only to be read.
         self._uploads = [self._staging(transfer, upwards=True) for transfer in self.plan.inputs]
         self._downloads = [self._staging(transfer, upwards=False) for transfer in self.plan.outputs]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from ulpine.engine.ir import build
-from ulpine.engine.ir.tensor import Constant, Tensor
+from ulpine.engine.ir.tensor import Tensor
 from ulpine.engine.ir.types import UnsupportedError
 from ulpine.engine.lowering.movement import at_position, stacked
 from ulpine.engine.lowering.rule import Op, rule
@@ -27,11 +25,6 @@ def branch(op: Op) -> list[Tensor]:
     return op.scope.inline(op.node, op.attr("then_branch" if op.contents(op[0]).item() else "else_branch"), [])
 
 
-def _stored(state: Sequence[Tensor]) -> list[Tensor]:
-    """Views of views would otherwise nest as deep as the loop is long."""
-    return [x if isinstance(x, Constant) else build.compute(x.shape, x.dtype, x.at) for x in state]
-
-
 @rule("Loop")
 def loop(op: Op) -> list[Tensor]:
     def holds(condition: Tensor | None) -> bool:
@@ -43,7 +36,7 @@ def loop(op: Op) -> list[Tensor]:
     for step in unrolled(*op.integers(0)):
         counters = [build.constant(np.array(step, np.int64)), build.constant(np.array(True))]
         condition, *outputs = op.scope.inline(op.node, op.attr("body"), counters + state)
-        state = _stored(outputs[: len(state)])
+        state = outputs[: len(state)]
         steps.append(outputs[len(state) :])
         if not holds(condition):
             break
@@ -66,7 +59,7 @@ def scan(op: Op) -> list[Tensor]:
         places = [length - 1 - step if setting("input_directions", i) else step for i in range(count)]
         slices = [at_position(x, axis, place) for (x, axis), place in zip(scanned, places, strict=True)]
         outputs = op.scope.inline(op.node, op.attr("body"), state + slices)
-        state = _stored(outputs[: len(state)])
+        state = outputs[: len(state)]
         steps.append(outputs[len(state) :])
     return state + [
         stacked(parts[::-1] if setting("output_directions", i) else parts, setting("output_axes", i))

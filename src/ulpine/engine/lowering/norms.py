@@ -60,10 +60,8 @@ def _standardised_in_parts(x: Tensor, inner: Collection[int], outer: Collection[
     """The variance of the whole is the mean variance within its parts, plus the variance of their means."""
     parts = standardised(x, inner, epsilon)
     centre = mean(parts.mean, outer)
-    spreads = pointwise(
-        lambda own, part, whole: own + (part - whole) * (part - whole), parts.variance, parts.mean, centre
-    )
-    variance = mean(spreads, outer)
+    between = squares(pointwise(operator.sub, parts.mean, centre))
+    variance = mean(pointwise(operator.add, parts.variance, between), outer)
     inverse = _inverse_deviation(variance, epsilon)
     values = pointwise(lambda value, whole, factor: (value - whole) * factor, x, centre, inverse, dtype=FLOAT)
     return Standardised(values, centre, variance, inverse)

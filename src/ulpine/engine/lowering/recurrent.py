@@ -55,9 +55,8 @@ class _Cell:
         else:
             carried = self.recurrence(pointwise(operator.mul, self.gate(gates, 1), h), 2)
         candidate = pointwise(partial(self.activate, 1), carried, self.gate(x, 2))
-        return [
-            pointwise(lambda new, update, old: (1 - update) * new + update * old, candidate, self.gate(gates, 0), h)
-        ]
+        update = self.gate(gates, 0)
+        return [pointwise(lambda new, kept, old: (1 - kept) * new + kept * old, candidate, update, h)]
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
         sums = pointwise(operator.add, x, self.recurrence(h, 0, 4))

@@ -86,9 +86,8 @@ def _lines(op: Op) -> Iterator[_Line]:
 def _nearest(op: Op, lines: Sequence[_Line]) -> Tensor:
     x, tables, repeats = op[0], {}, [1] * op[0].rank
     for line in lines:
-        mode = (
-            op.attr("nearest_mode", "round_prefer_floor") if op.opset >= 11 else "ceil" if line.scale < 1 else "floor"
-        )
+        old_mode = "ceil" if line.scale < 1 else "floor"
+        mode = op.attr("nearest_mode", "round_prefer_floor") if op.opset >= 11 else old_mode
         whole = np.floor(line.sources)
         rest = line.sources - whole
         upward = {"floor": False, "ceil": rest > 0, "round_prefer_floor": rest > 0.5, "round_prefer_ceil": rest >= 0.5}
@@ -131,6 +130,12 @@ def _interpolated(op: Op, x: Tensor, line: _Line) -> Tensor:
     return pooled(build.view((*replaced(x.shape, line.axis, places.shape[0]), places.shape[1]), FLOAT, term), x.rank)
 
 
+def _extrapolated(x: Tensor, line: _Line, fill: float) -> Tensor:
+    outside = (line.sources < 0) | (line.sources > line.length - 1)
+    spread = build.constant(outside.reshape(-1, *[1] * (x.rank - 1 - line.axis)))
+    return build.pointwise(lambda value, beyond: where(beyond, fill, value), x, spread)
+
+
 @rule("Resize", "Upsample")
 def resize(op: Op) -> Tensor:
     x, lines = op[0], sorted(_lines(op), key=lambda line: line.scale)
@@ -144,12 +149,5 @@ def resize(op: Op) -> Tensor:
             result = build.pointwise(lambda value: fn.clamp(fn.nearest(value), *limits(x.dtype)), result)
     if _transformation(op) == "tf_crop_and_resize":
         for line in lines:
-            outside = ((line.sources < 0) | (line.sources > line.length - 1)).reshape(
-                -1, *[1] * (x.rank - 1 - line.axis)
-            )
-            result = build.pointwise(
-                lambda value, beyond: where(beyond, op.attr("extrapolation_value", 0), value),
-                result,
-                build.constant(outside),
-            )
+            result = _extrapolated(result, line, op.attr("extrapolation_value", 0))
     return as_type(result, x)

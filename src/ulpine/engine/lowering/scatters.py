@@ -75,11 +75,9 @@ def scattered(data: Tensor, axis: int, places: Tensor, updates: Tensor, reductio
     if reduction == "none":
         return _written(data, axis, places, updates)
     if reduction == "mean" and data.kind == "f32":
-        ones = (build.full(x.shape, FLOAT, 1) for x in (data, updates))
-        counts = _combined(next(ones), axis, places, next(ones), "add")
-        return build.pointwise(
-            operator.truediv, _combined(data, axis, places, updates, "add"), counts, dtype=data.dtype
-        )
+        sums = _combined(data, axis, places, updates, "add")
+        counts = _combined(build.full(data.shape, FLOAT, 1), axis, places, build.full(updates.shape, FLOAT, 1), "add")
+        return build.pointwise(operator.truediv, sums, counts, dtype=data.dtype)
     if reduction not in _COMBINE or data.kind == "bool":
         raise UnsupportedError(f"the reduction {reduction} of {data.dtype}")
     return as_type(_combined(data, axis, places, updates, reduction), data)

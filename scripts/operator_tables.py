@@ -25,13 +25,12 @@ def names(ops):
 
 def native_operators():
     families = defaultdict(lambda: defaultdict(list))
+    domains = sorted({record.domain for record in records().values()})
     for record in records().values():
         families[record.reference.__module__.rpartition(".")[2]][record.domain].append(record.op)
-    rows = [
-        (f"`{family}.py`", names(domains[""]), names(domains["com.microsoft"]))
-        for family, domains in sorted(families.items())
-    ]
-    return f"{len(records())} operators have a record.\n\n" + table(("File in `ops/`", "ONNX", "com.microsoft"), rows)
+    heads = ("File in `ops/`", *(domain or "ONNX" for domain in domains))
+    rows = [(f"`{family}.py`", *(names(ops[domain]) for domain in domains)) for family, ops in sorted(families.items())]
+    return f"{len(records())} operators have a record.\n\n" + table(heads, rows)
 
 
 def fallback_operators():

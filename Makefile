@@ -42,7 +42,7 @@ drivers:
 
 # Builds the benchmarks' models into the user's cache. PyTorch and its libraries get an environment of their own.
 zoo: $(ZOO_VENV)/.zoo
-	$(ZOO_VENV)/bin/python benchmarks/zoo.py
+	$(ZOO_VENV)/bin/python -m benchmarks.zoo
 
 .PRECIOUS: %/pyvenv.cfg
 %/pyvenv.cfg:

@@ -3,6 +3,7 @@
 python -m benchmarks.cluster FOLDER BACKEND...
 """
 
+import argparse
 import sys
 import tempfile
 from collections import Counter
@@ -12,19 +13,27 @@ import ulpine
 from tests.support.cluster import rulings, two_workers
 
 
-def swept(title, **where):
+def swept(title, options, **where):
     with tempfile.TemporaryDirectory() as out:
-        report = ulpine.sweep(sys.argv[1], sys.argv[2:], out=out, **where)
+        report = ulpine.sweep(options.folder, options.backends, out=out, **where)
         repros = sum(Path(finding.repro, "repro.py").is_file() for finding in report.findings if finding.repro)
     print(f"{title}: {dict(Counter(result.verdict for result in report.results))}, {repros} repros", flush=True)
     return rulings(report), repros
 
 
-if __name__ == "__main__":
-    local = swept("local")
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder")
+    parser.add_argument("backends", nargs="+", metavar="BACKEND")
+    options = parser.parse_args()
+    local = swept("local", options)
     with two_workers() as cluster:
-        whole = swept("two workers", scheduler=cluster.address)
-        broken = swept("one killed", scheduler=cluster.address, progress=cluster.kill_a_busy_worker)
+        whole = swept("two workers", options, scheduler=cluster.address)
+        broken = swept("one killed", options, scheduler=cluster.address, progress=cluster.kill_a_busy_worker)
     agree = local == whole == broken
     print(f"worker killed: {cluster.killed}; the same findings: {agree}")
-    sys.exit(0 if agree and cluster.killed else 1)
+    return 0 if agree and cluster.killed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

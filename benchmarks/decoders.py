@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-import sys
+import argparse
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -84,7 +84,9 @@ def whisper(folder: Path) -> None:
 
 
 def main() -> None:
-    folder = Path(sys.argv[1]) if sys.argv[1:] else FOLDER
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", nargs="?", type=Path, default=FOLDER)
+    folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")  # the tracer warns of every shape that it fixes
     torch.manual_seed(0)

@@ -1,6 +1,6 @@
 """Counts the doctor's alarms on a backend over many seeds. A healthy backend must raise none.
 
-python benchmarks/doctor_seeds.py --on wgpu --seeds 20 --jobs 2
+python -m benchmarks.doctor_seeds --on wgpu --seeds 20 --jobs 2
 """
 
 import argparse

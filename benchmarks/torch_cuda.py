@@ -1,6 +1,6 @@
 """The judge on PyTorch with an NVIDIA GPU: TF32 must be named, cuDNN cleared, and a small fault still caught.
 
-    PYTHONPATH=. python benchmarks/torch_cuda.py
+    python -m benchmarks.torch_cuda
 
 The model is the zoo's ResNet-50 with seeded weights, so no network is needed. The scenarios run side by side, and each
 prints its findings, its nodes' notes and its worst scores. Exits 1 unless all come out as they should.
@@ -16,9 +16,10 @@ import tempfile
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from queue import Empty, Queue
@@ -43,6 +44,8 @@ VICTIM = "/layer2/layer2.1/conv2/Conv"  # 3×3 with a stride of 1, as Winograd's
 # Channels, side and kernel of the lone convolutions: ResNet's 3×3 ones, and larger kernels, which suit an FFT.
 LAYERS = ((64, 56, 3), (128, 28, 3), (256, 14, 3), (512, 7, 3), (32, 32, 5), (32, 32, 11))
 SHARES = 2  # of the operators' cases
+
+Played = tuple[bool, list[str]]  # whether a job came out as it should, and its account
 
 
 def is_sound(result: Result) -> bool:
@@ -131,7 +134,7 @@ def account(result: Result) -> Iterator[str]:
             yield f"    {node.place.label} {node.shape}: {figures}"
 
 
-def play(scenario: Scenario, file: Path, spec: str) -> tuple[bool, list[str]]:
+def play(scenario: Scenario, file: Path, spec: str) -> Played:
     with closing(open_backend(spec)) as backend:
         model = lone_convolutions(scenario.batch) if scenario.is_lone else resnet(wait_for(file), scenario.batch)
         feed = {port.name: image(port, scenario.wide) for port in model.inputs}
@@ -140,7 +143,7 @@ def play(scenario: Scenario, file: Path, spec: str) -> tuple[bool, list[str]]:
     return scenario.should(result), list(account(result))
 
 
-def operators(share: int, spec: str) -> tuple[bool, list[str]]:
+def operators(share: int, spec: str) -> Played:
     """The operator records' cases, which reach the rules and kernels that ResNet does not."""
     tally, lines = Counter(), []
     with closing(open_backend(spec)) as backend:
@@ -170,7 +173,10 @@ class Incurable:
         self.inner = inner
 
     def __getattr__(self, name: str) -> object:
-        return tuple if name == "remedies" else getattr(self.inner, name)
+        return getattr(self.inner, name)
+
+    def remedies(self) -> tuple[()]:
+        return ()
 
 
 def wait_for(file: Path) -> Path:
@@ -180,11 +186,35 @@ def wait_for(file: Path) -> Path:
     return file
 
 
-def guarded(title: str, job: Callable[..., tuple[bool, list[str]]], *arguments: object) -> tuple[str, bool, list[str]]:
+def guarded(title: str, job: Callable[[], Played]) -> tuple[str, Played]:
     try:
-        return title, *job(*arguments)
+        return title, job()
     except Exception:
-        return title, False, traceback.format_exc().splitlines()
+        return title, (False, traceback.format_exc().splitlines())
+
+
+def jobs_for(file: Path, cpu: bool) -> dict[str, Callable[[], Played]]:
+    """By their numbered titles."""
+    jobs = {str(scenario): partial(play, scenario, file, "torch" if cpu else scenario.spec) for scenario in SCENARIOS}
+    for share in range(SHARES):
+        jobs[f"operators, part {share + 1}"] = partial(operators, share, "torch" if cpu else "torch:cuda,tf32=off")
+    return {f"{number}. {title}": job for number, (title, job) in enumerate(jobs.items())}
+
+
+def all_pass(titles: Iterable[str], done: Queue[tuple[str, Played]], start: float, limit: float) -> bool:
+    """Prints each job as it ends."""
+    waiting, passes = list(titles), []
+    while waiting:
+        try:
+            title, (passed, lines) = done.get(timeout=max(start + limit - time.monotonic(), 0))
+        except Empty:
+            print("UNFINISHED", *waiting, sep="\n  ")
+            return False
+        waiting.remove(title)
+        passes.append(passed)
+        heading = f"{'PASS' if passed else 'FAIL'} {title} ({time.monotonic() - start:.0f} s)"
+        print(heading, *lines, sep="\n  ", flush=True)
+    return all(passes)
 
 
 def main() -> int:
@@ -194,32 +224,16 @@ def main() -> int:
     parser.add_argument("--limit", type=float, default=600, help="seconds after which unfinished ones are given up")
     settings, start = parser.parse_args(), time.monotonic()
     os.environ.update(OPENBLAS_NUM_THREADS="2", OMP_NUM_THREADS="2", HF_HUB_OFFLINE="1")
-    done: Queue[tuple[str, bool, list[str]]] = Queue()
+    done: Queue[tuple[str, Played]] = Queue()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "resnet50.onnx")
-        jobs = [(str(scenario), play, scenario, file, scenario.spec) for scenario in SCENARIOS]
-        jobs += [(f"operators, part {share + 1}", operators, share, "torch:cuda,tf32=off") for share in range(SHARES)]
-        waiting = {
-            f"{n}. {title}": (*job, "torch" if settings.cpu else spec)
-            for n, (title, *job, spec) in enumerate(jobs)
-            if n in (settings.only or [n])
-        }
-        with get_context("spawn").Pool(min(len(waiting), os.cpu_count())) as pool:
-            for title, job in waiting.items():
-                pool.apply_async(guarded, (title, *job), callback=done.put)
+        jobs = list(jobs_for(file, settings.cpu).items())
+        chosen = dict(jobs[number] for number in settings.only or range(len(jobs)))
+        with get_context("spawn").Pool(min(len(chosen), os.cpu_count())) as pool:
+            for title, job in chosen.items():
+                pool.apply_async(guarded, (title, job), callback=done.put)
             zoo.export(zoo.build("resnet50"), file.with_suffix(".part")).replace(file)
-            failures = 0
-            while waiting:
-                try:
-                    title, passed, lines = done.get(timeout=max(start + settings.limit - time.monotonic(), 0))
-                except Empty:
-                    print("UNFINISHED", *waiting, sep="\n  ")
-                    return 1
-                del waiting[title]
-                failures += not passed
-                print(f"{'PASS' if passed else 'FAIL'} {title} ({time.monotonic() - start:.0f} s)", *lines, sep="\n  ")
-                sys.stdout.flush()
-    return int(failures > 0)
+            return 0 if all_pass(chosen, done, start, settings.limit) else 1
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Builds the models that the benchmarks use, into the user's cache folder.
 
-    make zoo                                  every model that is not there yet
-    python benchmarks/zoo.py resnet50 minilm  just those
+    make zoo                                                every model that is not there yet
+    .venv-zoo/bin/python -m benchmarks.zoo resnet50 minilm  just those
 
 `build` and `export` also work without a network, with seeded weights and any batch size.
 PyTorch and the model libraries are imported only where used, so `path` works without them.

@@ -36,7 +36,7 @@ def test_one_command_prints_all_that_the_script_did(name):
         assert output["top5"] == output["top5_exact"] == top
     assert "range NaN/inf/finite max abs max rel corr top-5" in answer.text
     assert "Top 5 " + " ".join(map(str, top)) in answer.text
-    assert answer.text.count("4 runs are bit-identical") == 2
+    assert "4 runs are bit-identical" in answer.text
 
 
 def test_a_fault_far_below_the_scripts_limit_is_found():

@@ -11,7 +11,7 @@ import torch
 
 import ulpine
 from benchmarks import planting
-from tests.stories.models import INT64_MAX, detector
+from tests.stories.models import INT64_MAX, classifier, detector
 from tests.stories.support import OPENVINO, Gpu, alarms, ask, blamed, unwrapped
 from tests.support.backends import Stepped, editing, faulty, named
 from tests.support.graphs import normal
@@ -79,17 +79,18 @@ def channels_last(y):
 
 
 @pytest.mark.parametrize(
-    ("node", "fault"),
+    ("node", "fault", "words"),
     [
-        ("boxes", repeated_flat),
-        pytest.param("sides", along_the_first_axis, marks=pytest.mark.xfail(strict=True)),
-        ("classes", to_minus_one),
-        ("silu", channels_last),
+        ("boxes", repeated_flat, "broadcast"),
+        ("sides", along_the_first_axis, "wrong shape"),
+        ("classes", to_minus_one, "wrong shape"),
+        ("silu", channels_last, "channels last"),
     ],
 )
-def test_each_fault_that_was_met_on_the_way_is_named(node, fault):
+def test_each_fault_that_was_met_on_the_way_is_named(node, fault, words):
     report = ulpine.check(detector(), Refusing(faulty(named(node), fault).step))
     assert blamed(report) == [("wrong", [node])]
+    assert words in report.findings[0].cause
 
 
 def test_one_command_replaces_both_programs_and_explains_the_huge_difference():
@@ -112,3 +113,9 @@ def test_a_shader_that_does_not_compile_costs_only_its_own_cases():
         checkup = ulpine.doctor(Gpu(), only="layers")
     assert alarms(checkup) == {"Tanh": "failed"}
     assert "compile" in unwrapped(checkup.text(details=True))
+
+
+def test_a_shader_that_does_not_compile_in_the_model_is_traced_to_its_node():
+    with planting.wgsl("fn main", "fn main main")("MaxPool"):
+        report = ulpine.check(classifier(), Gpu())
+    assert blamed(report) == [("undecided", ["max_pool"])]

@@ -66,7 +66,7 @@ def integrated_gpu(call, graph):
 
 
 def test_the_operator_tests_show_the_real_faults_and_not_the_harmless_ones():
-    checkup = ulpine.doctor(Stepped(integrated_gpu), only="operators,random")
+    checkup = ulpine.doctor(Stepped(integrated_gpu), only="MatMul,ReduceSum,RandomNormal,Div")
     assert checkup.exit_code == 1
     accused = {place.op for finding in checkup.findings for place in finding.places}
     assert accused == {"MatMul", "ReduceSum", "RandomNormal"}

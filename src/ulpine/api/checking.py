@@ -27,6 +27,11 @@ if TYPE_CHECKING:
     from ulpine.graph.sizes import Shapes
     from ulpine.ops.record import Value
 
+_ONLY_NUMPY = (
+    "No runtime and no GPU were found, so only Ulpine's own reference ran. "
+    "Run `pip install onnxruntime`, or see `ulpine doctor --only devices`."
+)
+
 
 def check(
     model: ModelSource | Module | Sequence[ModelSource | Module],
@@ -76,16 +81,20 @@ def check(
         show=tuple(listed(show)),
         progress=progress or Options.progress,
     )
+    named = listed(on)
+    entries = named or default_specs()
     with ExitStack() as opened:
         backends = [
             entry if hasattr(entry, "identity") else opened.enter_context(closing(open_backend(entry, timeout=timeout)))
-            for entry in listed(on) or default_specs()
+            for entry in entries
         ]
         request = _Request(inputs, expected, shapes, gradients, options)
         # A bad file late in the list must not cost the work on those before it.
         for later in models[1:]:
             _prepare(later, request)
         results = [result for one in models for result in _examine(_prepare(one, request), backends, options)]
+    if not named and entries == ["numpy"]:
+        results = [replace(result, notes=(_ONLY_NUMPY, *result.notes)) for result in results]
     return Report(tuple(results))
 
 

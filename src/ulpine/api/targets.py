@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -58,8 +57,12 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
 @contextmanager
 def drafts_in(folder: Path) -> Iterator[Path]:
     """A hidden folder for the time being, from which files can move into `folder` in one step."""
-    with tempfile.TemporaryDirectory(prefix=".ulpine-", dir=folder) as drafts:
-        yield Path(drafts)
+    drafts = _unused_in(folder)
+    drafts.mkdir()
+    try:
+        yield drafts
+    finally:
+        shutil.rmtree(drafts, ignore_errors=True)
 
 
 def real_path(path: Path) -> Path:
@@ -78,8 +81,15 @@ def _is_stream(target: Path) -> bool:
     return target.exists() and not target.is_file()
 
 
+def _unused_in(folder: Path) -> Path:
+    """On Windows, `tempfile` retries a refusal for hours, and what moves out of its folders stays private."""
+    return folder / f".ulpine-{os.urandom(8).hex()}"
+
+
 def _try_writing(folder: Path) -> None:
-    tempfile.TemporaryFile(dir=folder).close()
+    probe = _unused_in(folder)
+    probe.touch(exist_ok=False)
+    probe.unlink()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import shutil
@@ -25,6 +26,7 @@ BAD_USAGE = 2
 BACKEND_FAILED = 3
 INTERNAL_ERROR = 4  # none of the codes that stand for a verdict
 INTERRUPTED = 130
+_CLOSED_PIPE = (errno.EPIPE, errno.EINVAL)  # the second is Windows's
 
 
 def prepare_streams() -> None:
@@ -49,12 +51,12 @@ def has_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def show(text: str) -> None:
+def show(text: str | bytes) -> None:
     try:
-        click.echo(text, file=None if has_colour() else sys.stdout)
+        click.echo(text, file=None if has_colour() or isinstance(text, bytes) else sys.stdout)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
-        if not isinstance(error, BrokenPipeError):  # `| head` has read enough, which must not change the exit code
+        if error.errno not in _CLOSED_PIPE:  # `| head` has read enough, which must not change the exit code
             raise UsageError(f"The output cannot be written ({error.strerror}); send it elsewhere.") from error
 
 

@@ -15,9 +15,10 @@ from ulpine.cli.outputs import Outputs, default_out
 @options.on()
 @click.option(
     "--only",
-    metavar="SUITE",
+    metavar="NAME",
     multiple=True,
-    help=f"Run and show in full only this suite: {', '.join(SUITES)}. Repeatable.",
+    help=f"Run and show in full only this suite ({', '.join(SUITES)}), or only the cases that hold this operator. "
+    "Repeatable.",
 )
 @click.option("--seed", metavar="N", default=0, help="The seed of the values in the cases.")
 @options.allow

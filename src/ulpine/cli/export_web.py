@@ -14,7 +14,7 @@ from ulpine.report.page import printable
 @click.argument("folder", metavar="DIR", type=options.PATH)
 @options.inputs
 @options.shapes
-@click.option("--seed", metavar="N", type=click.IntRange(0), default=0, help="The seed of the inputs that are made.")
+@options.seed
 def export_web(model: str, folder: Path, inputs: Path | None, shapes: dict[str, str], seed: int) -> None:
     """Compile a model for WebGPU in a browser.
 

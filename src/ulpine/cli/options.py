@@ -63,6 +63,6 @@ out = click.option("--out", metavar="DIR", type=PATH, help=f"Where repros go, if
 timeout = click.option(
     "--timeout",
     metavar="SECONDS",
-    type=click.FloatRange(0),
+    type=float,
     help="How long a backend may take to build and run a model.  [default: 600]",
 )

@@ -52,11 +52,17 @@ class Outputs:
         from ulpine.api.targets import replacing
 
         try:
-            console.show(getattr(report, f"to_{self._printed}")().rstrip() if self._printed else text)
+            console.show(_rendered(report, self._printed).rstrip() if self._printed else text)
         finally:
             for option, target in self._files.items():
                 with replacing(target) as file:
-                    file.write(getattr(report, f"to_{option}")().encode())
+                    file.write(_rendered(report, option))
+
+
+def _rendered(report: object, option: str) -> bytes:
+    """UTF-8 whatever the console's encoding. A path may hold bytes that are not."""
+    text: str = getattr(report, f"to_{option}")()
+    return text.encode(errors="backslashreplace")
 
 
 def _refuse_other_content(option: str, target: Path) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,12 +21,12 @@ from ulpine.graph.model import Graph
 from ulpine.graph.parts import too_deep
 from ulpine.graph.proto import from_proto
 from ulpine.graph.skim import Skimmed, skim
+from ulpine.graph.validity import require_valid
 from ulpine.numerics.formats import Array
 from ulpine.paths import user_path
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | bytes
 
-OLDEST_OPSET = 7  # before it, broadcasting had other rules
 _IR_VERSION_TAG = b"\x08"  # the first byte of a model, as every known exporter writes it
 _NONSENSE = (ValueError, TypeError, LookupError, RuntimeError, OSError, DecodeError, onnx.checker.ValidationError)
 
@@ -43,7 +42,9 @@ def load_model(source: ModelSource) -> Graph:
         skimmed = _parse(io.BytesIO(source), subject) if isinstance(source, bytes) else Skimmed(source)
         if any(external_tensors(skimmed.model)):
             raise UsageError("The model keeps its weights in other files; pass its path, so that they can be found.")
-        return _validated(from_proto(skimmed.model, lambda tensor: decoded(tensor, skimmed.raw_data(tensor))), subject)
+        graph = from_proto(skimmed.model, lambda tensor: decoded(tensor, skimmed.raw_data(tensor)))
+        require_valid(graph, subject)
+    return graph
 
 
 def files_of(name: str) -> tuple[Path, list[str]]:
@@ -82,7 +83,8 @@ def _load_file(name: str) -> Graph:
     with _malformed(name):
         for tensor in inner:
             files.embed(tensor)
-        graph = _validated(from_proto(model, read), name)
+        graph = from_proto(model, read)
+        require_valid(graph, name)
     # Runtimes refuse data files that are links, as those of the Hugging Face cache are.
     is_usable = _is_plain(model, graph) and not any(data.is_symlink() for data in files.paths.values())
     return replace(graph, name=name, source=path.absolute() if is_usable else None)
@@ -110,36 +112,6 @@ def _parse(file: BinaryIO, subject: str) -> Skimmed:
     if opening.startswith(_IR_VERSION_TAG):
         raise UsageError(f"{subject} is truncated or damaged; export or download it again.")
     raise not_a_model(subject, opening)
-
-
-def _validated(graph: Graph, subject: str) -> Graph:
-    opset = graph.opsets.get("", 1)
-    if opset < OLDEST_OPSET and any(node.domain == "" for node in graph.nodes):
-        raise UsageError(
-            f"{subject} uses opset {opset}, and Ulpine reads {OLDEST_OPSET} and later; "
-            "convert it with onnx.version_converter."
-        )
-    if not graph.outputs:
-        raise UsageError(f"{subject} has no outputs, so there is nothing to compute; export it again.")
-
-    written = [name for node in graph.nodes for name in node.writes]
-    defined = Counter([*graph.weights, *(port.name for port in graph.inputs), *written])
-    names = [*defined, *(text for node in graph.nodes for text in (node.name, node.op, node.domain))]
-    if not all(isinstance(name, str) for name in names):  # protobuf hands over bytes for what is not UTF-8
-        raise UsageError(f"{subject} is damaged (a name is not UTF-8); export or download it again.")
-    for name, count in defined.items():
-        if count > 1:
-            raise UsageError(f"{subject} defines the tensor {name!r} more than once; export it again.")
-    for name, readers in graph.consumers.items():
-        if name not in defined:
-            raise UsageError(
-                f"{subject} is incomplete: node {readers[0].label!r} reads {name!r}, which nothing produces; "
-                "export it again."
-            )
-    for port in graph.outputs:
-        if port.name not in defined:
-            raise UsageError(f"{subject} is incomplete: nothing produces its output {port.name!r}; export it again.")
-    return graph
 
 
 def _is_plain(model: onnx.ModelProto, graph: Graph) -> bool:

@@ -22,6 +22,7 @@ TOKENS = 32  # within the position table of even a toy language model
 PAST_TOKENS = 8
 IMAGE_SIDE = 224  # the usual size, and a multiple of the usual total stride, 32
 AUDIO_SAMPLES = 16_000  # a second of speech
+_LONGEST_FORMULA = 200  # characters; a longer one could spell a number too large to compute or print
 
 
 def choose_shapes(graph: Graph, known: Mapping[str, Shape], asked: Shapes) -> dict[str, Shape]:
@@ -90,7 +91,7 @@ def _parse(request: Sequence[int] | int | str) -> Shape:
             shape = tuple(int(part) for part in re.split(r"\s*[xX×*,]\s*|\s+", request.strip(" ()[],")))
         else:
             shape = tuple(map(operator.index, request if isinstance(request, Iterable) else [request]))
-        if all(size >= 0 for size in shape):
+        if all(0 <= size < 2**63 for size in shape):
             return shape
     except (ValueError, TypeError):
         pass
@@ -117,7 +118,7 @@ def _choose(graph: Graph, port: Port, symbols: dict[str, int], others: Mapping[s
             sizes.append(symbols[axis])
         elif _is_total(axis) and any(map(is_past, others)):
             sizes.append(past_tokens(others) + new_tokens(others))
-        elif axis and re.fullmatch(r"\w+(\s*[+*]\s*\w+)+", axis):
+        elif axis and len(axis) <= _LONGEST_FORMULA and re.fullmatch(r"\w+(\s*[+*]\s*\w+)+", axis):
             sizes.append(_evaluate(axis, symbols))
         else:
             sizes.append(_guess(graph, port, index))

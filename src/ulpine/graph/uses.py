@@ -25,6 +25,8 @@ _LOOKUPS = {
     ("GatherBlockQuantized", 1): (0, "gather_axis"),
     ("EmbedLayerNormalization", 0): (2, ""),
     ("EmbedLayerNormalization", 1): (4, ""),
+    ("QEmbedLayerNormalization", 0): (2, ""),
+    ("QEmbedLayerNormalization", 1): (4, ""),
 }
 
 

@@ -9,6 +9,7 @@ import pytest
 from tests.engine.support import assert_close, checked_run, kernels, random_feed
 from tests.support.graphs import graph, normal
 from ulpine.engine import Engine
+from ulpine.engine.gpu.device import device
 from ulpine.engine.plan import SIZES, Target
 from ulpine.graph.model import Port
 
@@ -125,3 +126,19 @@ def test_random_graphs(seed):
     g = random_graph(seed)
     feed = {name: value / 2 for name, value in random_feed(g).items()}
     assert_close(Engine(g, launch="validate").run(feed), g, feed)
+
+
+@pytest.mark.parametrize(("last", "dispatches"), [("Neg(v)", 1), ("Add(v, k)", 2), ("Add(v, s)", 3)])
+def test_products_of_one_operand_share_a_kernel_unless_one_waits_for_another(last, dispatches):
+    text = f"""g (float[21,24] x) => (float a, float b, float c) {{
+        q = MatMul(x, wq)
+        a = Relu(q)
+        k = MatMul(x, wk)
+        b = Tanh(k)
+        s = Softmax(b)
+        v = MatMul(x, wv)
+        c = {last}
+    }}"""
+    g = graph(text, wq=normal(24, 20), wk=normal(24, 20, seed=1), wv=normal(24, 20, seed=2))
+    engine = checked_run(g, target=replace(device(None).target, software=False, cores=128))
+    assert len(kernels(engine)) == dispatches

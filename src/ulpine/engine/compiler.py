@@ -32,7 +32,7 @@ def divisions(group: Group, target: Target) -> Sequence[Division]:
     root = group.root
     assert isinstance(root, Contraction)
     if group.attention is None:
-        return tilings(problem_of(root), target)
+        return tilings(problem_of(root, 1 + len(group.siblings)), target)
     first = group.attention.scoring.root
     assert isinstance(first, Contraction)
     return blockings(first, root, target)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 from ulpine.engine.attention import recognise
 from ulpine.engine.groups import Attention, Group, Schedule, Stage
@@ -20,10 +20,11 @@ from ulpine.engine.ir.scalar import Apply, Load, walk
 from ulpine.engine.ir.tensor import Constant, Contraction, Input, Map, Procedure, Reduction, Tensor
 from ulpine.engine.layout import Layouts
 from ulpine.engine.plan import Target
-from ulpine.engine.tiling import blockings
+from ulpine.engine.tiling import blockings, faster_together, problem_of
 
 _MOST_STAGES = 48  # keeps a shader quick to compile
 _MOST_INLINED = 24  # these are written by recursion, one inside another
+_MOST_SIBLINGS = 3  # each adds its whole text to the shader
 _EPILOGUE_LOADS = 6  # an epilogue is repeated for each of a thread's results
 _SMALL_PRODUCT = 1 << 26  # multiply-adds, below which a dispatch costs more than a slower inner loop
 
@@ -197,7 +198,32 @@ class _Fuser:
                 group.attention = found
                 absorb(group, found.scoring)
                 absorb(group, found.softmax)
+        for first, *others in self._families(list(groups)) if self.fuse else ():
+            first.siblings = others
+            for other in others:
+                first.members |= other.members
+                del groups[other]
         return Schedule(list(groups), self.layouts, stored, inlined)
+
+    def _families(self, groups: Sequence[Group]) -> list[list[Group]]:
+        """Products of one size and one left operand, such as Q, K and V, that had better run where the first does."""
+        turns = {tensor: turn for turn, group in enumerate(groups) for tensor in group.members}
+        families: defaultdict[Hashable, list[Group]] = defaultdict(list)
+        for group in groups:
+            if not isinstance(group.root, Contraction) or group.attention:
+                continue
+            family = families[problem_of(group.root), group.root.kind, frozenset(_read_by(group.root.left))]
+            read = {source for tensor in group.members for source in tensor.sources} - group.members
+            ready = not family or all(turns.get(source, -1) < turns[family[0].root] for source in read)
+            members = group.members.union(*(sibling.members for sibling in family))
+            if ready and len(family) < _MOST_SIBLINGS and self._fits(members):
+                family.append(group)
+        return [family for family in families.values() if len(family) > 1 and self._gains(family)]
+
+    def _gains(self, family: Sequence[Group]) -> bool:
+        root = family[0].root
+        assert isinstance(root, Contraction)
+        return faster_together(root, len(family), self.target)
 
     def _encloses(self, group: Group, attention: Attention, stored: set[Tensor]) -> bool:
         """Whether one kernel can do the attention, with nothing else in need of its scores or weights."""

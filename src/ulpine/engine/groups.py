@@ -42,6 +42,7 @@ class Group:
     anchors: dict[Tensor, tuple[Index, int]] = field(default_factory=dict)
     turn: int = 0
     attention: Attention | None = None
+    siblings: list[Group] = field(default_factory=list)  # products of the same size, on the kernel's other workgroups
 
     @property
     def root(self) -> Tensor:

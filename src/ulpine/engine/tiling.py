@@ -16,11 +16,13 @@ class Problem:
     rows: int
     columns: int
     depth: int
+    splittable: bool = True
 
 
-def problem_of(root: Contraction) -> Problem:
+def problem_of(root: Contraction, count: int = 1) -> Problem:
+    """Of `count` such products in one kernel."""
     batch, rows, columns = root.shape
-    return Problem(batch, rows, columns, root.left.shape[2])
+    return Problem(count * batch, rows, columns, root.left.shape[2], splittable=count == 1)
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ _DIRECT = (
     (1, 32, 128, 1, 4, 32),
     (1, 16, 256, 1, 4, 64),
 )
+_DISPATCH_MICROSECONDS = 2.3  # on an H200
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _SHAPES = [*(Tiling(*shape) for shape in _STAGED), *(Tiling(*shape, staged=False) for shape in _DIRECT)]
 
@@ -148,12 +151,22 @@ def tilings(problem: Problem, target: Target) -> list[Tiling]:
     for shape in (shape for shape in _SHAPES if 4 * shape.shared_floats <= target.shared_bytes):
         steps = -(-problem.depth // shape.depth)
         # Splitting pays only while the device is short of workgroups, and each split must have work.
-        most = min(steps, max(16 * target.cores // _tiles(problem, shape), 1))
+        most = min(steps, 16 * target.cores // _tiles(problem, shape)) if problem.splittable else 1
         parts = 4 * problem.batch * problem.rows * problem.columns
         fitting = (n for n in _SPLITS if n == 1 or (n <= most and n * parts <= target.binding_bytes))
         ranked = sorted((_microseconds(problem, shape, n, target.cores), n) for n in fitting)
         found += [(time, n, shape) for time, n in ranked[:2]]
     return [replace(shape, splits=n) for _, n, shape in sorted(found, key=lambda entry: entry[0])]
+
+
+def faster_together(root: Contraction, count: int, target: Target) -> bool:
+    """Whether `count` such products are done sooner by one kernel, because each alone leaves the device half idle."""
+
+    def least(problem: Problem) -> float:
+        best = tilings(problem, target)[0]
+        return _microseconds(problem, best, best.splits, target.cores) + _DISPATCH_MICROSECONDS
+
+    return not target.software and least(problem_of(root, count)) < 0.9 * count * least(problem_of(root))
 
 
 def _on_processor(problem: Problem, thread_rows: int) -> Tiling:

@@ -70,7 +70,8 @@ def _key(group: Group) -> str:
     root = group.root
     assert isinstance(root, Contraction)
     read = " ".join(f"{source.dtype}{list(source.shape)}" for source in root.sources)
-    return f"{list(root.shape)} over {root.left.shape[2]} from {read} in {len(group.stages)} stages"
+    sizes = [1 + len(group.siblings), *root.shape]
+    return f"{sizes} over {root.left.shape[2]} from {read} in {len(group.stages)} stages"
 
 
 @dataclass(frozen=True)

@@ -41,8 +41,8 @@ _LINUX_GPUS = ("dri/renderD*", "nvidia[0-9]*")
 def find_chromium(environment: Mapping[str, str] = os.environ) -> str:
     path = environment.get("PATH", "")
     if given := environment.get(SETTING):
-        if found := shutil.which(user_path(given), path=path):
-            return str(found)
+        if found := shutil.which(str(user_path(given)), path=path):
+            return found
         raise UsageError(f"{SETTING} names {given!r}, which is not a program; set it to a Chromium, Chrome or Edge.")
     applications = (Path("/Applications"), Path(environment.get("HOME", "/"), "Applications"))
     roots = filter(None, map(environment.get, ("LOCALAPPDATA", "PROGRAMFILES", "PROGRAMFILES(X86)")))

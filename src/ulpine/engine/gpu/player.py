@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Mapping
 from concurrent.futures import wait
 
@@ -24,6 +25,13 @@ _CLOCKED = 2048  # a query set holds at most 4,096 timestamps
 
 def _nbytes(transfer: Transfer) -> int:
     return -(-math.prod(transfer.shape) * transfer.stored.itemsize // 4) * 4
+
+
+def _touched(transfer: Transfer) -> Array:
+    """An array for a result. The system hands over its pages now, while the GPU works, and not during the copy."""
+    result = np.empty(transfer.shape, transfer.dtype)
+    result.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] = 0
+    return result
 
 
 class Player:
@@ -135,16 +143,15 @@ class Player:
 
     def _collect(self) -> dict[str, Array]:
         readable = [staging for _, staging, _ in self._downloads]
+        results = {transfer.name: _touched(transfer) for transfer in self.plan.outputs}
         native.map_all(self.device.handle, [staging for staging, _, _ in self._uploads], readable)
-        results = {}
         for transfer, staging in zip(self.plan.outputs, readable, strict=False):
-            elements = native.mapped(staging).view(transfer.stored)[: math.prod(transfer.shape)]
-            result = np.empty(elements.size, transfer.dtype)
+            result = results[transfer.name].reshape(-1)
+            elements = native.mapped(staging).view(transfer.stored)[: result.size]
             if transfer.dtype == transfer.stored:
                 self._copy(result.view(np.uint8), elements, transfer.dtype, f"tensor {transfer.name}")
             else:
                 np.copyto(result, elements, casting="unsafe")
-            results[transfer.name] = result.reshape(transfer.shape)
         fault = int(native.mapped(readable[-1]).view(np.uint32)[0]) if self.plan.faults else 0
         for staging in readable:
             native.unmap(staging)

@@ -33,7 +33,7 @@ def _codes(x: Tensor, axis: int, bits: int) -> Tensor:
 
     def element(point: Point) -> Scalar:
         word, shift = x.at(replaced(point, axis, point[axis] // count)), position(point[axis] % count * bits)
-        return (apply("{} >> {}", word, shift.to("u32")) & (2**bits - 1)).to("i32")
+        return (apply("{} >> {}", word, shift.to("u32")) & ((1 << bits) - 1)).to("i32")
 
     return build.view(replaced(x.shape, axis, x.shape[axis] * count), INT32, element)
 

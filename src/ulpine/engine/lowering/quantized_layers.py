@@ -58,9 +58,10 @@ def quantized_gemm(op: Op) -> Tensor:
     a, b = (build.transpose(op[i], (1, 0)) if op.attr(name) else op[i] for i, name in ((0, "transA"), (3, "transB")))
     left = centred(a, parameter(op, 2))
     product = matmul(left, centred(b, parameter(op, 5)), left.dtype)
+    alpha: float = op.attr("alpha", 1.0)
 
     def formula(total: Scalar, bias: Scalar, first: Scalar, second: Scalar) -> Scalar:
-        return (total + bias.to(total.kind)).to("f32") * (first * second * op.attr("alpha", 1.0))
+        return (total + bias.to(total.kind)).to("f32") * (first * second * alpha)
 
     y = pointwise(formula, product, parameter(op, 6), parameter(op, 1), parameter(op, 4), dtype=FLOAT)
     return _quantized(op, y, 7, op[8].dtype) if op.optional(7) else y

@@ -7,6 +7,7 @@ later stages run on each sum before it is stored.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from ulpine.engine.groups import Group
 from ulpine.engine.ir.build import total
@@ -24,7 +25,9 @@ from ulpine.engine.wgsl.writer import LANE, Kernel, Setting, Writer
 def contraction(group: Group, setting: Setting, tiling: Tiling) -> list[Kernel]:
     root = group.root
     if tiling.splits == 1:
-        return [_Product(Epilogue(Writer(setting), group), tiling).write()]
+        w = Writer(setting)
+        others = [Epilogue(w, sibling, name=f"finish{n}") for n, sibling in enumerate(group.siblings, 1)]
+        return [_products([Epilogue(w, group), *others], tiling)]
     batches, rows, columns = root.shape
     parts = Tensor((tiling.splits * batches, rows, columns), FLOAT if root.kind == "f32" else root.dtype)
     setting.schedule.layouts.place(parts)
@@ -33,7 +36,20 @@ def contraction(group: Group, setting: Setting, tiling: Tiling) -> list[Kernel]:
         batch, row, column = at = unravel(element, root.shape)
         whole = total(parts[split * batches + batch, row, column] for split in range(tiling.splits))
         run_stages(w, group, at, w.value(whole))
-    return [_Product(Epilogue(Writer(setting), group, parts), tiling).write(), w.kernel("sum_of_splits")]
+    return [_products([Epilogue(Writer(setting), group, parts)], tiling), w.kernel("sum_of_splits")]
+
+
+def _products(epilogues: Sequence[Epilogue], tiling: Tiling) -> Kernel:
+    """Products of one size, each on its own share of the workgroups."""
+    w, products = epilogues[0].w, [_Product(epilogue, tiling) for epilogue in epilogues]
+    for epilogue in epilogues:
+        epilogue.define()
+    share = math.prod(products[0].grid)
+    with w.main(tiling.threads, len(products) * share) as (workgroup, thread):
+        for number, product in enumerate(products):
+            with w.only_if(inside(workgroup // share - number, 1)):
+                product.write(workgroup % share, thread)
+    return w.kernel(f"product_{tiling}", products[0].tile.declarations(tiling.shared_floats))
 
 
 class _Product:
@@ -41,29 +57,26 @@ class _Product:
         root = epilogue.group.root
         assert isinstance(root, Contraction)
         self.root, self.epilogue, self.tiling, self.w = root, epilogue, tiling, epilogue.w
-        self.w.node = root.node
         self.tile = Tile(self.w, root.kind)
         self.steps = -(-root.left.shape[2] // (tiling.depth * tiling.splits))
+        batches, rows, columns = root.shape
+        self.grid = (tiling.splits, batches, -(-rows // tiling.rows), -(-columns // tiling.columns))
 
-    def write(self) -> Kernel:
+    def write(self, workgroup: Index, thread: Index) -> None:
         w, t = self.w, self.tiling
-        batches, rows, columns = self.root.shape
-        self.epilogue.define()
-        grid = (t.splits, batches, -(-rows // t.rows), -(-columns // t.columns))
-        with w.main(t.threads, math.prod(grid)) as (workgroup, self.thread):
-            names = ("split", "batch", "tile_row", "tile_column")
-            self.split, self.batch, tile_row, tile_column = map(w.name, names, unravel(workgroup, grid))
-            self.corner = tile_row * t.rows, tile_column * t.columns
-            across, down = t.columns // t.thread_columns, t.rows // t.thread_rows
-            self.seat = Seat.take(w, self.thread % t.team, across, down, paired=t.staged)
-            self.slice = w.name("slice", self.thread // t.team)
-            self.sums = Sums.declare(w, self.root.kind, "sum", t.thread_rows, t.thread_columns)
-            if t.staged:
-                self._multiply_staged()
-            else:
-                self._multiply_directly()
-            self._deliver()
-        return w.kernel(f"product_{t}", self.tile.declarations(t.shared_floats))
+        w.node, self.thread = self.root.node, thread
+        names = ("split", "batch", "tile_row", "tile_column")
+        self.split, self.batch, tile_row, tile_column = map(w.name, names, unravel(workgroup, self.grid))
+        self.corner = tile_row * t.rows, tile_column * t.columns
+        across, down = t.columns // t.thread_columns, t.rows // t.thread_rows
+        self.seat = Seat.take(w, thread % t.team, across, down, paired=t.staged)
+        self.slice = w.name("slice", thread // t.team)
+        self.sums = Sums.declare(w, self.root.kind, "sum", t.thread_rows, t.thread_columns)
+        if t.staged:
+            self._multiply_staged()
+        else:
+            self._multiply_directly()
+        self._deliver()
 
     def _row(self, number: int) -> Index:
         """Where in the tile the thread's row of this number is."""

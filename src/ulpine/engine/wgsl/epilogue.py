@@ -25,7 +25,7 @@ def run_stages(w: Writer, group: Group, at: Point, product: Value) -> dict[Tenso
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The function `finish`. It takes four columns at a time if a row is a whole number of those, and else one.
+    """A WGSL function. It takes four columns at a time if a row is a whole number of those, and else one.
 
     With `parts`, it only stores each sum there, and the batch counts through the splits as well.
     """
@@ -33,6 +33,7 @@ class Epilogue:
     w: Writer
     group: Group
     parts: Tensor | None = None
+    name: str = "finish"
 
     @property
     def wide(self) -> bool:
@@ -43,7 +44,7 @@ class Epilogue:
         batches, rows, columns = (self.parts or root).shape
         column = variable("column", columns // 4) * 4 + LANE if self.wide else variable("column", columns)
         at = (variable("batch", batches), variable("row", rows), column)
-        with w.block(f"fn finish(batch: u32, row: u32, column: u32, sum: {w.type_of(root.kind, self.wide)})"):
+        with w.block(f"fn {self.name}(batch: u32, row: u32, column: u32, sum: {w.type_of(root.kind, self.wide)})"):
             if self.parts is None:
                 run_stages(w, self.group, at, Value("sum", self.wide))
             else:
@@ -58,4 +59,4 @@ class Epilogue:
             column, count = (quad, columns // 4) if self.wide else (quad * 4 + lane, columns)
             place = ", ".join(w.inline(index) for index in (batch, row, column))
             with w.only_if(inside(row, rows) & inside(column, count)):
-                w.line(f"finish({place}, {sums.text if self.wide else sums.lane(lane)});")
+                w.line(f"{self.name}({place}, {sums.text if self.wide else sums.lane(lane)});")

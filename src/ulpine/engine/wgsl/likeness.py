@@ -29,7 +29,7 @@ def likeness(group: Group, schedule: Schedule) -> tuple[Hashable, list[Tensor]] 
             facts.append((member.source.shape, member.over, member.combine, member.identity))
         elif isinstance(member, Contraction):
             facts.append(member.left.shape)
-    stages = list(group.stages)
+    stages = [stage for part in (group, *group.siblings) for stage in part.stages]
     if attention := group.attention:
         facts.append((number[attention.scores], attention.forgiving))
         stages += attention.scoring.stages

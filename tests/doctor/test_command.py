@@ -70,6 +70,11 @@ def test_a_software_renderer_gets_a_warning_and_a_remedy(real):
     assert {"onnxruntime", "openvino"} <= {device.backend for device in others if not device.used}
 
 
+def test_the_reference_alone_gets_a_warning(real):
+    tested, *_ = devices.survey({"numpy": real("numpy").identity()}, False, (), 60)
+    assert "only Ulpine's own reference ran" in tested.warning
+
+
 def test_a_real_gpu_beside_a_software_renderer_is_the_remedy(real, monkeypatch):
     card = {"index": 3, "name": "A card", "api": "Vulkan", "driver": "", "software": False}
     monkeypatch.setattr(devices, "list_adapters", lambda timeout: [card])

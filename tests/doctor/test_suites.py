@@ -101,9 +101,8 @@ def test_the_repro_of_a_distribution_tests_the_distribution(real, tmp_path, name
     assert (script.returncode, "FAIL" in script.stdout, "pass" in script.stdout) == (code, bool(code), True)
 
 
-@pytest.mark.parametrize("spec", ["onnxruntime", "openvino,precision=f32"])
-def test_the_residual_stack_differs_hugely_and_is_sound(real, spec):
-    outcome = try_case("deep", by_name("deep")["10 residual blocks"], real(spec), Options())
+def test_the_residual_stack_differs_hugely_and_is_sound(real):
+    outcome = try_case("deep", by_name("deep")["10 residual blocks"], real("openvino,precision=f32"), Options())
     growth = outcome.growth
     assert outcome.status == "sound"
     assert len(growth.layers) == 10

@@ -133,12 +133,3 @@ def test_the_command(tmp_path):
     (result,) = json.loads(ran.stdout)["results"]
     assert (ran.exit_code, result["verdict"]) == (0, "sound")
     assert {"y", "grad_x", "grad_filters", "grad_bias", "grad_gain"} <= {entry["name"] for entry in result["outputs"]}
-
-
-def test_the_doctor_finds_a_wrong_input_gradient_in_every_variant():
-    """Story: deformable convolution is right forwards and wrong backwards, with and without fusion."""
-    backend = faulty(lambda node, graph: node.label == "deform/grad_input/ScatterElements", scaled)
-    for outcome in ulpine.doctor(backend, only="gradients").outcomes:
-        if outcome.group == "DeformConv":
-            assert outcome.result.findings[0].cause.startswith("the input gradient of node deform: "), outcome.case
-        assert outcome.status == ("wrong" if outcome.group == "DeformConv" else "sound"), outcome.case

@@ -1,4 +1,4 @@
-"""Story: a sum goes wrong at step 90. And the other ways in which a run is ruined, or only seems to be."""
+"""A sum goes wrong at step 90. And the other ways in which a run is ruined, or only seems to be."""
 
 from pathlib import Path
 

@@ -14,6 +14,7 @@ from ulpine.checkup.driver.session import list_adapters
 from ulpine.checkup.outcomes import Device
 from ulpine.errors import BackendError, UsageError
 
+_NO_RUNTIME = "No runtime and no GPU were found, so only Ulpine's own reference ran. Run `pip install onnxruntime`."
 _UNNAMED = "name it with --on"
 _DRIVER_REMEDIES = {
     "linux": "install its Vulkan driver (NVIDIA's own, or Mesa's for AMD and Intel) and join the `render` group; "
@@ -59,6 +60,8 @@ def _tested(spec: str, identity: Identity | None, named: bool, remedy: str) -> D
     if identity is None:
         return Device(spec, "did not start", True, reason)
     warning = f"{spec} runs on a software renderer, so no GPU was tested. {remedy}" if identity.software else ""
+    if parsed.name == "numpy" and not named:
+        reason, warning = "there is nothing else", _NO_RUNTIME
     return Device(spec, ", ".join(filter(None, (identity.device, identity.driver))), True, reason, warning)
 
 

@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-import numpy as np
-
 from ulpine.backends import DEFAULT_TIMEOUT
 from ulpine.backends.frames import read_frames, write_frame
 from ulpine.backends.process import THIS_PYTHON, Scratch, Worker
@@ -44,8 +42,6 @@ class Auditor:
 
 def serve(spec: str, scratch: Path, requests: IO[bytes], replies: IO[bytes]) -> None:
     """The worker's side."""
-    # Once glibc has freed a block this large it keeps the heap, which saves each audit over 10,000 page faults.
-    np.empty(31 << 20, np.uint8)
     frames = map(pickle.loads, read_frames(requests))
     for graph, allow, feed in frames:
         backend = InProcess(spec, graph)

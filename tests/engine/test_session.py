@@ -12,7 +12,7 @@ import pytest
 from tests.engine.support import assert_close, random_feed
 from tests.support.graphs import graph, normal
 from ulpine.engine import Engine, adapters, compiler, stretches, tuning
-from ulpine.engine.gpu.device import Working
+from ulpine.engine.gpu.memory import Working
 from ulpine.engine.gpu.player import Player
 from ulpine.engine.plan import Target
 

@@ -151,3 +151,14 @@ def test_a_kernel_that_serves_several_shapes_reads_its_sizes(stage):
         plan = compiler.compile(Tracer(g).trace(0, feed, {}).computed)
     assert plan.dispatches[0].bindings[-1].buffer == SIZES
     assert_close(stage.load(plan, Target()).run(feed), g, feed)
+
+
+def test_products_that_share_a_kernel_and_attention_whose_keys_are_shared_out(stage):
+    text = """g (float[8,16] x, float[300,16] memory) => (float y) {
+        k = MatMul(memory, wk)   v = MatMul(memory, wv)   keys = Transpose(k)
+        scores = MatMul(x, keys)   p = Softmax(scores)   y = MatMul(p, v) }"""
+    g = graph(text, wk=normal(16, 16) / 8, wv=normal(16, 16, seed=1))
+    feed = random_feed(g)
+    plan = compiled(g, feed)
+    assert [dispatch.kernel.split("_")[0] for dispatch in plan.dispatches] == ["product", "attention", "merge"]
+    assert_close(stage.load(plan, Target()).run(feed), g, feed)

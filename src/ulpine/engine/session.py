@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from ulpine.engine.compiler import Compiler
-from ulpine.engine.gpu.device import Pool, device
+from ulpine.engine.gpu.device import device
 from ulpine.engine.gpu.loop import Loop
+from ulpine.engine.gpu.memory import Pool
 from ulpine.engine.gpu.player import Player
 from ulpine.engine.gpu.validation import run_validated
 from ulpine.engine.plan import Plan, Target

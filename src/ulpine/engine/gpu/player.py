@@ -10,7 +10,8 @@ from concurrent.futures import wait
 import numpy as np
 
 from ulpine.engine.gpu import native
-from ulpine.engine.gpu.device import WORKING, Allocations, Device, Pool, blaming
+from ulpine.engine.gpu.device import Device, blaming
+from ulpine.engine.gpu.memory import WORKING, Allocations, Pool, upload
 from ulpine.engine.gpu.native import Copy, Handle
 from ulpine.engine.plan import ALIGNMENT, FAULTS, SIZES, Dispatch, Plan, Transfer, fill, naming
 from ulpine.errors import BackendError
@@ -39,8 +40,9 @@ class Player:
         self.device, self.plan = device, plan
         self._pipelines = [device.pipeline(dispatch, checked) for dispatch in plan.dispatches]
         constants = [buffer for buffer in plan.buffers if buffer.contents is not None]
-        self._residents = dict(zip(constants, device.upload(constants), strict=True))
         self._working = (pool or Pool(device)).take([buffer for buffer in plan.buffers if buffer.contents is None])
+        working_bytes = sum(working.nbytes for working in self._working.values())
+        self._residents = dict(zip(constants, upload(device, constants, working_bytes), strict=True))
         self.ranges: dict[int, tuple[Handle, int, int]] = {}
         for number, buffer in enumerate(plan.buffers):
             if resident := self._residents.get(buffer):

@@ -30,7 +30,7 @@ class Row:
     command: tuple[str, ...]
     sizes: tuple[str, ...] = tuple(SIZES)
     exits: tuple[int, ...] = (0,)
-    setup: str = ""  # the arguments of a run of Ulpine that comes first, off the clock
+    setup: str = ""  # the arguments of a run of Ulpine that comes first, off the clock, unless it has been made
 
 
 def command(name: str, arguments: str, **details) -> Row:
@@ -45,7 +45,8 @@ def script(name: str, *parts: str, **details) -> Row:
 
 _CHECK = "check @/model.onnx --on onnxruntime"
 _SWEEP = "check @/four --on onnxruntime --out @/out"
-_REPORTS = f"{_CHECK} --json @/report.json --html @/report.html"
+_FRESH_SWEEP = f"{_SWEEP} --fresh"
+_REPORTS = f"{_CHECK} --json @/report.json --html @/report.html --markdown @/report.md"
 _BISECT = "--on onnxruntime --good 1.19.2 --bad 1.20.1"
 _FEED = "import numpy; feed = dict(numpy.load(here / 'inputs.npz'))"
 _MODULE = """
@@ -99,13 +100,13 @@ ROWS = (
     command("run --on wgpu", "run @/model.onnx --on wgpu"),
     command("export-web", "export-web @/model.onnx site"),
     command("check", _CHECK),
-    command("check --json --html --markdown", f"{_CHECK} --json r.json --html r.html --markdown r.md"),
+    command("check --json --html --markdown", _REPORTS),
     command("check --repeat 20", f"{_CHECK} --repeat 20"),
     command("check --inputs --expected", f"{_CHECK} --inputs @/inputs.npz --expected @/expected.npz"),
     command("check --thorough", f"{_CHECK} --thorough"),
     command("check --gradients", f"{_CHECK} --gradients"),
-    command("check FOLDER_OF_4 --fresh", f"{_SWEEP} --fresh"),
-    Row("`check FOLDER_OF_4`, resumed", (*ULPINE, *shlex.split(_SWEEP)), setup=_SWEEP),
+    command("check FOLDER_OF_4", _FRESH_SWEEP),
+    command("check FOLDER_OF_4 # resumed", _SWEEP, setup=_FRESH_SWEEP),
     script("`check` of a `ModelProto`", "import onnx; ulpine.assert_sound(onnx.load(model), 'onnxruntime')"),
     script("`assert_sound` under pytest", _PYTEST),
     script("a stored report, as text and HTML", _REREAD, setup=_REPORTS),
@@ -120,16 +121,18 @@ ROWS = (
 )
 
 
-def _cell(row: Row, folder: Path, runs: int, is_cpu: bool) -> str:
+def _cell(row: Row, folder: Path, runs: int, is_cpu: bool, done: list[list[str]]) -> str:
     def placed(words) -> list[str]:
         return [f"{folder}{word[1:]}" if word.startswith("@") else word for word in words]
 
     if folder.name not in row.sizes:
         return ""
+    setup, timed = placed((*ULPINE, *shlex.split(row.setup))), placed(row.command)
     try:
-        if row.setup:
-            run(placed((*ULPINE, *shlex.split(row.setup))), folder)
-        cost = measure([placed(row.command)], runs, row.exits)
+        if row.setup and setup not in done:
+            run(setup, folder)
+        cost = measure([timed], runs, row.exits)
+        done += [setup, timed]
     except RuntimeError as error:  # the other rows are still worth having
         print(error, file=sys.stderr)
         return "failed"
@@ -145,7 +148,7 @@ def main() -> None:
     arguments = parser.parse_args()
     sizes = arguments.size or tuple(SIZES)
     rows = [row for row in ROWS if not arguments.words or any(word in row.name for word in arguments.words)]
-    failures = 0
+    failures, done = 0, []
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, size) for size in sizes]
         for folder in folders:
@@ -153,7 +156,7 @@ def main() -> None:
             workloads.write(SIZES[folder.name], folder)
         print(f"| | {' | '.join(sizes)} |\n|{'---|' * (len(sizes) + 1)}")
         for row in rows:
-            cells = [_cell(row, folder, arguments.runs, arguments.cpu) for folder in folders]
+            cells = [_cell(row, folder, arguments.runs, arguments.cpu, done) for folder in folders]
             failures += cells.count("failed")
             print(f"| {row.name} | {' | '.join(cells)} |", flush=True)
     sys.exit(1 if failures else 0)

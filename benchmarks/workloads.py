@@ -21,7 +21,7 @@ class Size:
     width: int
 
 
-SIZES = {"small": Size(1, 32), "heavy": Size(2, 1536), "deep": Size(500, 16)}
+SIZES = {"small": Size(1, 32), "heavy": Size(2, 1536), "deep": Size(300, 16)}
 
 
 def network(size: Size) -> onnx.ModelProto:

@@ -13,14 +13,14 @@ from ulpine.diagnose.bench import Bench, Failure, lone_call
 from ulpine.diagnose.draws import draw_fault
 from ulpine.diagnose.excuses import Excuse, excuse
 from ulpine.diagnose.explain import describe, explain
-from ulpine.diagnose.faults import Fault, count
+from ulpine.diagnose.faults import Fault
 from ulpine.diagnose.options import Progress
 from ulpine.diagnose.ruling import Ruling, passes, rule
 from ulpine.diagnose.window import rule_over, windows
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import cut
 from ulpine.graph.evaluate import Typed, call_of, declared_step, evaluate
-from ulpine.ops import compute, has_products, record_of
+from ulpine.ops import compute, record_of
 from ulpine.ops.node import Node
 from ulpine.ops.record import Call, Result
 
@@ -57,10 +57,10 @@ def _settle(bench: Bench, audit: Audit, node: Node, guilty: set[Node], confirmed
         return True
     piece = audit.cut([node])
     if node.has_bodies:  # its bodies round too: only an envelope can tell
-        if inner := _faults_within(bench, audit, node):
-            confirmed.faults += inner
-            return False
         try:
+            if inner := _faults_within(bench, audit, node):
+                confirmed.faults += inner
+                return False
             if not bench.is_wrong(piece, dict(zip(node.outputs, audit.got(node), strict=True))):
                 audit.clear(node, "judged as a whole, bodies included")
                 return True
@@ -71,7 +71,8 @@ def _settle(bench: Bench, audit: Audit, node: Node, guilty: set[Node], confirmed
         fault = convict(bench, audit, failure)
         confirmed.faults += [fault] if fault else []
         return fault is None
-    for barred in (guilty | audit.opaque, audit.opaque)[: 1 + bool(guilty)]:
+    # It may have read the wrong result of a guilty node, or a right copy of it.
+    for barred in (guilty | audit.opaque, audit.opaque) if guilty else (audit.opaque,):
         if cleared := _clear_by_window(bench, audit, node, barred):
             ruling, size = cleared
             audit.clear(node, f"right alone, and within rounding over a window of {size} nodes", ruling)
@@ -190,30 +191,3 @@ def _clear_by_window(bench: Bench, audit: Audit, node: Node, barred: Collection[
         if passes(ruling):
             return ruling, len(window)
     return None
-
-
-def precision_faults(bench: Bench, audit: Audit) -> list[Fault]:
-    """One fault for each narrower format, naming first the node that shows it best."""
-    for format, node in bench.proofs.items():
-        if node in audit.results and all(format != name for name, _ in audit.formats.values()):
-            audit.formats[node] = format, True  # seen only when the node was cut out, yet later rulings relied on it
-    faults = []
-    for format in dict.fromkeys(name for name, _ in audit.formats.values()):
-        nodes = [node for node, (name, _) in audit.formats.items() if name == format]
-        nodes.sort(key=audit.graph.position.__getitem__)
-        proved = [node for node in nodes if audit.formats[node][1]]
-        # A sum of products is the likeliest to keep its format when it is cut out.
-        witnesses = sorted(proved or nodes, key=lambda node: not has_products(node))
-        failure = next(filter(None, (bench.trial(audit.cut([n]), bench.is_imprecise) for n in witnesses[:3])), None)
-        if format == "float16-accumulation":
-            cause = "sums are accumulated in float16, where float32 is usual"
-            proof = "The error is within that of float16 partial sums, and vanishes on operands whose sums are exact."
-        else:
-            declared = audit.results[witnesses[0]].dtype
-            cause = f"the backend computes in {format} where the model declares {declared}"
-            proof = (
-                f"Proved at {count(len(proved), 'node')}: with the operands rounded to {format}, the residual "
-                f"collapses to rounding. All nodes were then judged within {format}."
-            )
-        faults.append(Fault("imprecise", format, tuple(nodes), cause, (proof,), failure))
-    return faults

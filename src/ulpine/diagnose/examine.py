@@ -16,7 +16,7 @@ from ulpine.diagnose.agreement import agreement
 from ulpine.diagnose.arithmetic import Arithmetic
 from ulpine.diagnose.audit import Audit, audit, differ, place_of
 from ulpine.diagnose.bench import Bench, Outputs
-from ulpine.diagnose.confirm import confirm, precision_faults
+from ulpine.diagnose.confirm import confirm
 from ulpine.diagnose.context import context_faults
 from ulpine.diagnose.expected import expected_faults
 from ulpine.diagnose.faults import Fault, count
@@ -24,6 +24,7 @@ from ulpine.diagnose.findings import Finding, NodeResult, Result
 from ulpine.diagnose.handover import hand_over
 from ulpine.diagnose.influence import Influence, amplification, noticeable, weak_formulas
 from ulpine.diagnose.localise import Search
+from ulpine.diagnose.narrowing import precision_faults
 from ulpine.diagnose.observe import Observer
 from ulpine.diagnose.options import Options
 from ulpine.diagnose.output_types import type_faults

@@ -22,7 +22,7 @@ from ulpine.numerics.compare import unmasked
 from ulpine.numerics.formats import FLOAT32, format_of, is_float
 from ulpine.ops import compute
 from ulpine.ops.node import Node
-from ulpine.ops.record import Call
+from ulpine.ops.record import Call, Value
 
 # Healthy float32 models end 2⁻²⁰ or so of their range from float64. Under 2⁻¹⁴ no loss is worth a user's attention.
 _NOTICEABLE = 2.0**-14
@@ -73,15 +73,8 @@ class Influence:
             results = compute(call)
             if call.node not in nodes:
                 return [keep(call, result, audit.static) for result in results]
-            local, replayed = compute(audit.call(call.node)), []
-            for result, own, got in zip(results, local, audit.got(call.node), strict=False):
-                if isinstance(got, np.ndarray) and is_float(got.dtype) and got.shape == result.value.shape:
-                    with np.errstate(invalid="ignore"):
-                        moved = result.value + (got.astype(np.float64) - own.value)
-                    replayed.append((np.where(np.isfinite(moved) & (got != 0), moved, got), result.dtype))
-                else:
-                    replayed.append((result.value, result.dtype))
-            return replayed
+            sides = zip(results, compute(audit.call(call.node)), audit.got(call.node), strict=False)
+            return [(_replayed(result.value, own.value, got), result.dtype) for result, own, got in sides]
 
         try:
             return self.distance(evaluate(self.piece.graph, self.piece.feed, step))
@@ -95,6 +88,15 @@ class Influence:
         return nodes[0]
 
 
+def _replayed(value: Value, own: Value, got: Value) -> Value:
+    """`value` with the error by which the backend's `got` missed `own`. A zero or an overflow stays what it was."""
+    if not (isinstance(got, np.ndarray) and is_float(got.dtype) and got.shape == value.shape):
+        return value
+    with np.errstate(invalid="ignore"):
+        moved = value + (got.astype(np.float64) - own)
+    return np.where(np.isfinite(moved) & (got != 0), moved, got)
+
+
 def noticeable(audit: Audit) -> float:
     """The least loss that the model's own types do not plainly account for."""
     floats = {dtype for _, dtype in audit.values.values() if dtype is not None and is_float(dtype)}
@@ -103,11 +105,6 @@ def noticeable(audit: Audit) -> float:
 
 def weak_formulas(bench: Bench, audit: Audit, influence: Influence, loss: float) -> list[Fault]:
     """The nodes whose formula is less accurate than their type warrants, if the outputs' `loss` is their doing."""
-    strict = replace(bench.arithmetic, lenient=False)
-
-    def is_weak(piece: Piece, got: Outputs) -> Ruling | None:
-        return _weakness(bench, *lone_call(piece, got))
-
     by_operator: dict[str, list[Node]] = {}
     for node, result in audit.results.items():
         rounded = result.status == "sound" and result.score and node not in audit.cleared and node not in audit.opaque
@@ -116,31 +113,31 @@ def weak_formulas(bench: Bench, audit: Audit, influence: Influence, loss: float)
     major = [nodes for nodes in by_operator.values() if influence.of(nodes) >= _MAJOR * min(loss, 1)]
     if not major:
         return []
+    strict = replace(bench.arithmetic, lenient=False)
     warranted = max(map(influence.distance, Envelope(influence.piece, strict, bench.seed).reruns(2)))
     if loss <= _WEAK * warranted:
         return []
-    faults = []
-    for nodes in major:
-        node = influence.foremost(nodes)
-        dtype = audit.results[node].dtype
-        alone = influence.of([node])
-        alone_words = f"{alone:.2g}" if alone < 1 else "their whole range"
-        damage = f"off by {loss:.2g} of their range" if loss < 1 else "ruined"
-        evidence = (
-            f"The outputs are {damage}, where rounding accounts for {warranted:.2g} at most. "
-            f"This node's error alone moves them by {alone_words}.",
-            *describe(_weakness(bench, audit.call(node), audit.got(node)) or ()),
-        )
-        failure = bench.trial(audit.cut([node]), is_weak)
-        if (audit.results[node].own_error or 0) > RUINED:
-            cause = f"on these inputs {node.op} loses the whole of a result that {dtype} could keep"
-            audit.amend(node, "wrong", cause)
-            faults.append(Fault("wrong", "node", (node,), cause, evidence, failure))
-        else:
-            cause = f"{node.op} uses a weak formula: on these inputs it loses accuracy that {dtype} could keep"
-            audit.amend(node, "imprecise", "a weak formula")
-            faults.append(Fault("imprecise", "weak-formula", (node,), cause, evidence, failure))
-    return faults
+    damage = f"off by {loss:.2g} of their range" if loss < 1 else "ruined"
+    harm = f"The outputs are {damage}, where rounding accounts for {warranted:.2g} at most."
+    return [_weak_fault(bench, audit, influence, influence.foremost(nodes), harm) for nodes in major]
+
+
+def _weak_fault(bench: Bench, audit: Audit, influence: Influence, node: Node, harm: str) -> Fault:
+    def is_weak(piece: Piece, got: Outputs) -> Ruling | None:
+        return _weakness(bench, *lone_call(piece, got))
+
+    dtype, alone = audit.results[node].dtype, influence.of([node])
+    share = f"{alone:.2g}" if alone < 1 else "their whole range"
+    ruling = _weakness(bench, audit.call(node), audit.got(node)) or ()
+    evidence = (f"{harm} This node's error alone moves them by {share}.", *describe(ruling))
+    failure = bench.trial(audit.cut([node]), is_weak)
+    if (audit.results[node].own_error or 0) > RUINED:
+        cause = f"on these inputs {node.op} loses the whole of a result that {dtype} could keep"
+        audit.amend(node, "wrong", cause)
+        return Fault("wrong", "node", (node,), cause, evidence, failure)
+    cause = f"{node.op} uses a weak formula: on these inputs it loses accuracy that {dtype} could keep"
+    audit.amend(node, "imprecise", "a weak formula")
+    return Fault("imprecise", "weak-formula", (node,), cause, evidence, failure)
 
 
 def _weakness(bench: Bench, call: Call, got: list[object]) -> Ruling | None:

@@ -72,7 +72,7 @@ class Search:
         """With `screen`, a window passes if it agrees with the exposed run, as the whole model would have."""
         for index, window in enumerate(windows):
             progress("testing groups of nodes", index, len(windows))
-            if not (screen and self._passes_screen(window)):
+            if not (screen and self._passes_screen([node for node in window if node not in self.barred])):
                 self.exhaust(window)
 
     def exhaust(self, nodes: Sequence[Node]) -> None:
@@ -102,14 +102,19 @@ class Search:
 
     def _passes_screen(self, nodes: Sequence[Node]) -> bool:
         audit, key = self._audit, frozenset(with_dequantisers(self._audit.graph, nodes))
-        is_sample = key.isdisjoint(self.barred | audit.cleared) and all(audit.results[n].status == "sound" for n in key)
-        if not is_sample or key in self._tried:
+        if not key or key in self._tried or not all(map(self._is_sample, key)):
             return False
         piece = audit.cut(set(key))
         sample = {port.name: audit.values[port.name][0] for port in piece.graph.outputs}
         if failure := self._bench.trial(piece, partial(self._bench.is_wrong, sample=sample)):
             self._tried[key] = replace(failure, test=self._bench.is_wrong)  # a shrunk piece has no sample
         return failure is None
+
+    def _is_sample(self, node: Node) -> bool:
+        """Whether the node's exposed result is mere rounding. One that was cleared without a score may be worse."""
+        result = self._audit.results[node]
+        is_bounded = node not in self._audit.cleared or result.score is not None
+        return result.status == "sound" and is_bounded and node not in self.barred
 
     def _fails(self, nodes: Sequence[Node]) -> Failure | None:
         key = frozenset(with_dequantisers(self._audit.graph, nodes))

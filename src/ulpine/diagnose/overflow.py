@@ -52,14 +52,16 @@ def overflow_faults(bench: Bench, audit: Audit, influence: Influence, outputs: O
 def _swallowed(audit: Audit) -> dict[str, str]:
     """The tensors whose NaN enters a node that has no defined result for it, on the way to an output."""
     live = upstream(audit.graph, [port.name for port in audit.graph.outputs])
-    undefined = (node for node in audit.graph.nodes if node in audit.opaque or node.op in ("Cast", "QuantizeLinear"))
-    return {
-        name: f"It reaches {node.label} ({node.op}), whose result is then undefined."
-        for node in undefined
-        for name in node.reads
-        if node in live and audit.results[node].status == "sound" and _has_nan(audit.values[name][0])
-        if node in audit.opaque or audit.got(node)[0].dtype.kind in "iu"
-    }
+    effects: dict[str, str] = {}
+    for node in audit.graph.nodes:
+        if node in live and audit.results[node].status == "sound" and _is_undefined_on_nan(audit, node):
+            effect = f"It reaches {node.label} ({node.op}), whose result is then undefined."
+            effects |= {name: effect for name in node.reads if _has_nan(audit.values[name][0])}
+    return effects
+
+
+def _is_undefined_on_nan(audit: Audit, node: Node) -> bool:
+    return node in audit.opaque or (node.op in ("Cast", "QuantizeLinear") and audit.got(node)[0].dtype.kind in "iu")
 
 
 def _has_nan(value: object) -> bool:

@@ -100,8 +100,8 @@ def _rearrangements(exact: Array) -> Iterator[tuple[str, str, Array]]:
         yield "transposed", words, exact.swapaxes(first, second).reshape(exact.shape)
     if len(long) > 2 and exact.ndim > 3:  # with fewer axes this is a swap
         yield "layout", "the values are stored with the channels last", np.moveaxis(exact, 1, -1).reshape(exact.shape)
-        first = np.moveaxis(exact.reshape(len(exact), *exact.shape[2:], -1), -1, 1)
-        yield "layout", "the values are reordered as if their channels had been stored last", first
+        reordered = np.moveaxis(exact.reshape(len(exact), *exact.shape[2:], -1), -1, 1)
+        yield "layout", "the values are reordered as if their channels had been stored last", reordered
     for axis in long:
         for step in (1, -1):
             words = f"the values are shifted by one {_noun(axis, exact.ndim)}"

@@ -32,8 +32,9 @@ def stability(bench: Bench, audit: Audit, runs: Sequence[Outputs], doubted: Sequ
     """Compares repeated runs of the model. The `doubted` nodes failed once and then passed, so they may vary too."""
     pinned = ", with the random nodes' draws pinned" if audit.draws else ""
     if audit.draws and len(runs) > 1:
+        rest = set(audit.results) - audit.opaque
         with suppress(BackendError):
-            runs = bench.run(audit.cut(rest), len(runs)).outputs if (rest := set(audit.results) - audit.opaque) else ()
+            runs = bench.run(audit.cut(rest), len(runs)).outputs if rest else ()
     varied = any(differ(run, runs[0]) for run in runs[1:])
     steady = f"{len(runs)} runs are bit-identical{pinned}" if len(runs) > 1 else ""
     if not varied and not doubted:

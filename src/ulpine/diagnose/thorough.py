@@ -28,9 +28,12 @@ def thorough_faults(bench: Bench, audit: Audit, search: Search, progress: Progre
     search.sweep(progress, [*search.windows(), *search.combs()])
     known = len(search.faults)
     rng = np.random.default_rng(bench.seed)
-    nodes = list({_signature(audit, node): node for node in reversed(search.order)}.values())[::-1]
-    for index, node in enumerate(nodes):
-        progress("probing nodes", index, len(nodes))
+    distinct: dict[object, Node] = {}
+    for node in search.order:
+        if node not in search.barred:
+            distinct.setdefault(_signature(audit, node), node)
+    for index, node in enumerate(distinct.values()):
+        progress("probing nodes", index, len(distinct))
         for probe in _probes(audit.cut([node]), rng, _dense, _edgy):
             if node not in search.barred and (failure := bench.trial(probe, bench.is_wrong)):
                 search.accuse(failure)

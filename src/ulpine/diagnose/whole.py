@@ -49,17 +49,24 @@ def whole_faults(
         search.sweep(progress, search.combs())
     if state < Agreement.APART or search.faults or narrow:
         return narrow
-    progress("bounding the outputs", 0, 0)
     if search.barred:  # some outputs depend on nodes that are known to be wrong, or that cannot be recomputed
-        search.exhaust(search.order)
+        search.sweep(progress, [search.order], screen=True)
+    return _output_faults(bench, audit, search, influence, Piece(untouched, audit.model.feed), outputs, progress)
+
+
+def _output_faults(
+    bench: Bench, audit: Audit, search: Search, influence: Influence, model: Piece, outputs: Outputs, progress: Progress
+) -> list[Fault]:
+    """Holds the outputs to the envelope of the whole model, as far as they have one."""
+    progress("bounding the outputs", 0, 0)
     envelope, free = Envelope(influence.piece, bench.arithmetic, bench.seed), audit.free_of(search.barred)
     drawn = audit.free_of(search.barred - audit.draws) - free
 
     def is_wrong(_: Piece, got: Outputs) -> Ruling | None:
-        ruling = [*envelope.rule({name: got[name] for name in free if name in got}), *_finite(got, exposed, drawn)]
+        fixed = {name: got[name] for name in free if name in got}
+        ruling = [*(envelope.rule(fixed) if fixed else ()), *_finite(got, audit.exposed, drawn)]
         return None if passes(ruling) else ruling
 
-    model = Piece(untouched, audit.model.feed)
     try:
         if not (ruling := is_wrong(model, outputs)):
             return []

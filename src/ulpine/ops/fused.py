@@ -90,7 +90,7 @@ def embed_norm(call: Call) -> list[Result]:
 
 def _quantised_embed_cases(rng: Generator) -> Iterator[Case]:
     for case in _embed_cases(rng):
-        tables = [some_codes(rng, *np.shape(table)) for table in case.inputs[2:7]]
+        tables = [some_codes(rng, *np.asarray(table).shape) for table in case.inputs[2:7]]
         parameters = [*(scales(rng) for _ in tables), *(some_codes(rng) for _ in tables)]
         operands = [*case.inputs[:2], *tables, case.inputs[7], *parameters]
         yield Case(operands, case.attrs, (*range(2, 7), *range(8, 18)), outputs=2)

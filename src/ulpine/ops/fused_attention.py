@@ -79,12 +79,13 @@ def projected_attention(call: Call) -> list[Result]:
 
 def _quantised_cases(rng: Generator) -> Iterator[Case]:
     for case, by_column in zip(_projected_cases(rng), (False, True), strict=True):
-        x, w, bias, mask, past, _ = case.inputs
-        each = np.shape(bias) if by_column else ()
-        codes = [some_codes(rng, *np.shape(x)), some_codes(rng, *np.shape(w), signed=by_column)]
+        x, w, bias = map(np.asarray, case.inputs[:3])
+        mask, past = case.inputs[3:5]
+        each = bias.shape if by_column else ()
+        codes = [some_codes(rng, *x.shape), some_codes(rng, *w.shape, signed=by_column)]
         zeros = [some_codes(rng), some_codes(rng, *each, signed=by_column)]
-        operands = [*codes, bias, scales(rng) / 2, scales(rng, *each) / 8, mask, *zeros, past]
-        yield replace(case, inputs=[x if x is None else np.asarray(x) for x in operands], constant=(1, 2, 4, 7))
+        operands = [*codes, bias, scales(rng), np.asarray(scales(rng, *each) / 16), mask, *zeros, past]
+        yield replace(case, inputs=operands, constant=(1, 2, 4, 7))
 
 
 @operator("QAttention", domain="com.microsoft", cases=_quantised_cases)

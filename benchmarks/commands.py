@@ -19,7 +19,7 @@ from benchmarks import workloads
 from benchmarks.measuring import ULPINE, measure, run
 from benchmarks.workloads import SIZES
 
-NO_MODEL = ("small",)
+NO_MODEL, HEAVY = ("small",), ("heavy",)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,8 @@ ROWS = (
     command("doctor --only layers", "doctor --on onnxruntime --only layers", sizes=NO_MODEL),
     command("doctor", "doctor --on onnxruntime --html report.html", sizes=NO_MODEL, exits=(0, 1)),
     script("`Trainer`, 10 steps, no guard", _FEED, "options = {'guard': None}", _TRAIN),
-    script("`Trainer`, 10 steps, guarded", _FEED, "options = {}", _TRAIN),
+    script("`Trainer`, 10 steps, guarded", _FEED, "options = {}", _TRAIN, sizes=("small", "deep")),
+    script("`Trainer`, guarded, one matrix", _FEED, "options = {'parameters': ['weight11']}", _TRAIN, sizes=HEAVY),
     script("floor: `torch.onnx.export`", _MODULE, "torch.onnx.export(module, (x,), verbose=False).model_proto"),
     script("`check` of a module", _MODULE, "ulpine.assert_sound(module, 'onnxruntime', inputs=x)"),
 )

@@ -11,10 +11,12 @@ import ulpine
 from tests.support.graphs import model, normal
 from tests.training.support import IMAGES, LABELS, assert_same_weights, batches, convnet, healthy, linear, trainer
 from ulpine import UsageError
+from ulpine.backends import wire
 from ulpine.graph.evaluate import evaluate
 from ulpine.graph.load import load_model
 from ulpine.graph.model import Port
-from ulpine.training import SGD, AdamW, Batches, Trainer
+from ulpine.training import SGD, AdamW, Batches, Trainer, packing
+from ulpine.training.guard import Sentry
 from ulpine.training.step import make_step
 
 
@@ -51,6 +53,17 @@ def test_a_guarded_run_learns_and_exports_what_it_predicts(tmp_path):
     np.testing.assert_allclose(scores, subject.predict(IMAGES)["scores"], atol=1e-5)
     assert np.mean(scores.argmax(1) == LABELS) > 0.9
     assert subject.audits == 2
+
+
+def test_a_state_of_many_packs_is_trained_and_audited_alike(monkeypatch):
+    whole = trainer("onnxruntime", convnet, guard=None)
+    monkeypatch.setattr(packing, "_LONGEST", 40)
+    monkeypatch.setattr(wire, "_INLINE_BYTES", 0)  # as for a large model, the audit's arrays travel in a file
+    with trainer("onnxruntime", convnet) as parted:
+        monkeypatch.setattr(Sentry, "audit_here", None)  # which would hide a failure of the auditor
+        np.testing.assert_allclose(parted.fit(batches(), 5), whole.fit(batches(), 5), rtol=1e-5)
+    assert len(parted._step.parameters) > len(whole._step.parameters)
+    assert parted.audits == 2
 
 
 @pytest.mark.parametrize("form", ["message", "bytes", "file"])

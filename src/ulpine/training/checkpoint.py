@@ -79,5 +79,5 @@ def load(path: Path, step: Step) -> Snapshot:
 def _checksum(tensors: Arrays) -> int:
     total = 0
     for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].tobytes(), total)
+        total = zlib.crc32(tensors[name].ravel().data, total)
     return total

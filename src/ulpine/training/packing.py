@@ -12,7 +12,8 @@ from ulpine.numerics.formats import Array
 from ulpine.ops.gradients.builder import Builder, Var
 
 BLOCK = 64  # each member starts at a multiple of this, so that no block holds parts of two
-_LONGEST = 1 << 24  # elements; half of what every device can bind
+# Elements, unless one member has more. That fills a GPU, and an audit holds a dozen float64 copies of a pack at once.
+_LONGEST = 1 << 20
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import argparse
 import gzip
 import math
 import sys
+import zlib
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def read_idx(folder, part, kind, rank):
         if content[:4] != bytes([0, 0, 8, rank]):
             raise ValueError("it starts wrongly")
         return np.frombuffer(content, np.uint8, offset=4 + 4 * rank).reshape(np.frombuffer(content, ">u4", rank, 4))
-    except (OSError, EOFError, ValueError) as error:
+    except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UsageError(f"{path} is not an IDX file of bytes ({error}); download it again.") from error
 
 

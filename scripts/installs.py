@@ -1,6 +1,6 @@
 """Installs Ulpine outside the checkout in the ways that users do, and tries every command there.
 
-    python -m scripts.installs [TRIAL]... [--show]
+    python -m scripts.installs [TRIAL]... [--python PROGRAM] [--show]
 
 It needs Linux, git, a Vulkan driver and the package index. `git` installs the last commit, the others what is on disk.
 """
@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import product
 from pathlib import Path
+from urllib.parse import quote
 
 from uv import find_uv_bin
 
@@ -89,6 +90,7 @@ class Place:
     """A new virtual environment, and a folder to work in that holds the README's model."""
 
     folder: Path
+    base: str = sys.executable  # the Python that the environment is made from
     show: bool = False
 
     @property
@@ -96,7 +98,7 @@ class Place:
         return self.folder / "venv" / "bin" / "python"
 
     def install(self, *arguments):
-        uv("venv", "--python", sys.executable, self.folder / "venv")
+        uv("venv", "--python", self.base, self.folder / "venv")
         uv("pip", "install", "--python", self.python, *arguments)
         self.fill()
 
@@ -150,15 +152,15 @@ def try_extras(place):
 
 def try_git(place):
     """pip itself, from a git URL."""
-    subprocess.run([sys.executable, "-m", "venv", place.folder / "venv"], check=True)
-    wanted = f"ulpine[{RUNTIMES}] @ git+{ROOT.as_uri()}"
+    subprocess.run([place.base, "-m", "venv", place.folder / "venv"], check=True)
+    wanted = f"ulpine[{RUNTIMES}] @ git+file://localhost{quote(str(ROOT))}"  # pip 23 refuses a URL without a host
     subprocess.run([place.python, "-m", "pip", "install", "--quiet", "--no-compile", wanted], check=True)
     place.fill()
     return place.failures(*ANYWHERE, *WITH_RUNTIMES, *WITH_A_DRIVER)
 
 
 def try_lowest(place):
-    """The lowest release of each dependency that pyproject.toml admits."""
+    """The lowest release of each dependency that pyproject.toml admits. Their wheels are for Python 3.11."""
     built = wheel(place.folder.parent)
     extras = [f"--extra={name}" for name in (*RUNTIMES.split(","), "browser")]
     pins = place.folder / "lowest.txt"
@@ -197,6 +199,7 @@ TRIALS = {"bare": try_bare, "extras": try_extras, "git": try_git, "lowest": try_
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trials", nargs="*", metavar="TRIAL", help=f"of {', '.join(TRIALS)}; by default all")
+    parser.add_argument("--python", default=sys.executable, metavar="PROGRAM", help="the Python to install for")
     parser.add_argument("--show", action="store_true", help="print what each command prints")
     options = parser.parse_args()
     if unknown := set(options.trials) - TRIALS.keys():
@@ -204,7 +207,7 @@ def main():
     failed = False
     with tempfile.TemporaryDirectory() as folder:
         for name in options.trials or TRIALS:
-            place = Place(Path(folder, name), options.show)
+            place = Place(Path(folder, name), options.python, options.show)
             place.folder.mkdir()
             failures = TRIALS[name](place)
             print(*failures, f"{name}: {'FAILED' if failures else 'passed'}", sep="\n\n", flush=True)

@@ -46,6 +46,7 @@ def test_one_command_finds_the_first_bad_release():
     onnx.save(model(text, 17, filters=normal(3, 2, 1, 1), pads=np.int64([0, 0, 1, 1, 0, 0, 1, 1])), "model.onnx")
     answer = ask("bisect model.onnx --on onnxruntime --good 1.19.2 --bad 1.20.1")
     assert (answer.code, answer.json["last_good"], answer.json["first_bad"]) == (0, "1.19.2", "1.20.0")
+    assert answer.json["format"] == 1
     assert answer.text.startswith("broke in 1.20.0")
     assert [finding["nodes"] for finding in answer.json["findings"]] == [["padded", "pool"]]
 

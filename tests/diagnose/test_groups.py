@@ -229,6 +229,6 @@ def test_an_integer_kernel_that_saturates_is_told_by_its_weights():
     }"""
     model = graph(text, q=np.random.default_rng(0).integers(-127, 128, (64, 32), np.int8), s=np.float32(0.01))
     (finding,) = judge(model, faulty(fused("a", "w", "y"), saturating)).findings
-    assert "pairs of products saturate" in finding.cause
+    assert ("pairs of products saturate" in finding.cause, finding.nodes[0]) == (True, "y")
     (finding,) = judge(model, faulty(fused("a", "w", "y"), backends.scaled)).findings
     assert "saturate" not in finding.cause

@@ -42,7 +42,8 @@ def group_fault(bench: Bench, failure: Failure) -> Fault:
     if _needs_eighth_bit(bench, failure):
         cause = "the integer kernel is wrong on 8-bit weights, as on x86 without VNNI, where pairs of products saturate"
         proof = "The same nodes are right once the weights' codes are halved, as a quantiser's reduce_range does."
-        return Fault("wrong", "group", nodes, cause, (*evidence, proof), failure, "saturation")
+        product_first = tuple(sorted(nodes, key=lambda node: not has_products(node)))
+        return Fault("wrong", "group", product_first, cause, (*evidence, proof), failure, "saturation")
     pattern, words = explain(bench, failure)
     cause = f"{len(nodes)} nodes are wrong only together, as by a faulty fusion or rewrite"
     return Fault(

@@ -13,7 +13,7 @@ from ulpine.engine.ir.scalar import Literal
 from ulpine.engine.ir.types import UINT32
 from ulpine.engine.lowering.randomness import threefry
 from ulpine.engine.lowering.rule import RULES
-from ulpine.errors import UsageError
+from ulpine.errors import BackendError, UsageError
 
 BRANCHES = """y = If(c) <
     then_branch = a () => (r) { two = Constant<value_float=2.0>() r = Mul(x, two) },
@@ -124,3 +124,9 @@ def test_a_long_chain_does_not_nest_without_end(step):
     body = "\n".join(step.format(number, number + 1) for number in range(500))
     weights = {"pads": np.int64([1, 0, 0, 0]), "start": np.int64([1]), "end": np.int64([5])}
     checked_run(graph(f"g (float[4,4] x0) => (float x500) {{ {body} }}", **weights), launch="unchecked")
+
+
+@pytest.mark.parametrize("op", ["Atanh", "Exp", "Sigmoid"])
+def test_a_real_function_of_integers_is_refused_by_name(op):
+    with pytest.raises(BackendError, match=f"node y: {op} .* takes floats, not int8"):
+        Engine(graph(f"g (int8[4] x) => (int8 y) {{ y = {op}(x) }}")).run({"x": np.ones(4, np.int8)})

@@ -11,6 +11,7 @@ from ulpine.engine.ir.build import pointwise
 from ulpine.engine.ir.scalar import Scalar, where
 from ulpine.engine.ir.tensor import Tensor
 from ulpine.engine.ir.types import UnsupportedError
+from ulpine.engine.lowering.elementwise import real
 from ulpine.engine.lowering.rule import Op, rule
 
 
@@ -73,7 +74,7 @@ def _formula(op: Op, name: str) -> Callable[[Scalar], Scalar]:
 def activation(op: Op) -> Tensor:
     if op.node.op == "Shrink" and op[0].kind != "f32" and op[0].dtype.itemsize > 2:
         raise UnsupportedError("integers that float32 cannot hold")
-    return pointwise(_formula(op, op.node.op), op[0])
+    return pointwise(_formula(op, op.node.op), op[0] if op.node.op in ("Relu", "Shrink") else real(op[0]))
 
 
 @rule("SwiGLU", "GeGLU")

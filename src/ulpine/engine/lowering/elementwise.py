@@ -35,12 +35,14 @@ _PLAIN: dict[str, Callable[..., Scalar]] = {
     "Neg": operator.neg,
     "Abs": fn.absolute,
     "Sign": _sign,
+    "Erf": lambda x: fn.erf(x.to("f32")).to(x.kind),
+}
+_OF_FLOATS: dict[str, Callable[..., Scalar]] = {
     "Floor": fn.floor,
     "Ceil": lambda x: apply("ceil({})", x),
     "Round": fn.nearest,
     "Sqrt": fn.sqrt,
     "Reciprocal": lambda x: 1 / x,
-    "Erf": lambda x: fn.erf(x.to("f32")).to(x.kind),
     "Exp": elementary.exp,
     "Expm1": elementary.expm1,
     "Log": elementary.log,
@@ -72,6 +74,18 @@ def plain(op: Op) -> Tensor:
     if len({tensor.kind for tensor in op.tensors}) > 1:
         raise ValueError(f"its types differ: {' and '.join(str(tensor.dtype) for tensor in op.tensors)}")
     return pointwise(_PLAIN[op.node.op], *aligned(op))
+
+
+def real(x: Tensor) -> Tensor:
+    """An operand that must be of floats."""
+    if x.kind != "f32":
+        raise ValueError(f"it takes floats, not {x.dtype}")
+    return x
+
+
+@rule(*_OF_FLOATS)
+def real_function(op: Op) -> Tensor:
+    return pointwise(_OF_FLOATS[op.node.op], real(op[0]))
 
 
 def combined(combine: Callable[[Scalar, Scalar], Scalar], operands: Sequence[Tensor]) -> Tensor:

@@ -29,6 +29,7 @@ def test_a_hang_is_a_fault_to_trace(tmp_path):
         ("onnxruntime@1.20.1", "1.19.2", "1.20.1", "leave out @1.20.1"),
         ("onnxruntime", "1.20", "1.20.0", "name two releases"),
         ("onnxruntime", "latest", "1.20.0", "'latest' is not a version"),
+        ("onnxruntime", 1.19, 1.20, "give one as text"),
         ("numpy", "1.0", "2.0", "no releases to choose from"),
         ("onnxruntime,optimise=off", "1.19.2", "1.20.1", "no option 'optimise'"),
     ],

@@ -133,3 +133,9 @@ def test_the_command(tmp_path):
     (result,) = json.loads(ran.stdout)["results"]
     assert (ran.exit_code, result["verdict"]) == (0, "sound")
     assert {"y", "grad_x", "grad_filters", "grad_bias", "grad_gain"} <= {entry["name"] for entry in result["outputs"]}
+
+
+def test_a_malformed_node_is_named():
+    malformed = model("g (float[4,2,2] x) => (float[1,4,4] y) { y = DepthToSpace<blocksize=2>(x) }")
+    with pytest.raises(ulpine.UsageError, match="Node 'y' cannot be differentiated, since its attributes"):
+        ulpine.gradient(malformed, "x")

@@ -61,8 +61,10 @@ def bisect(
     return Bisection(**vars(change), model=graph.name, backend=str(spec))
 
 
-def _version(text: str) -> Version:
+def _version(text: object) -> Version:
+    if not isinstance(text, str):  # the number 1.20 would become release 1.2
+        raise UsageError(f"{text!r} is not a version; give one as text, such as '1.20.1'.")
     try:
-        return Version(str(text))
+        return Version(text)
     except InvalidVersion:
         raise UsageError(f"{text!r} is not a version; write one such as 1.20.1.") from None

@@ -50,14 +50,14 @@ def doctor(
         progress: told the stage in words, the steps done, and the steps in all (0 if unknown).
     """
     start = time.perf_counter()
-    choice = choice_of([only] if isinstance(only, str) else only)
+    choice = choice_of(map(str, listed(only)))
     suites = choice.suites
     require_usable(seed, timeout)
     timeout = DEFAULT_TIMEOUT if timeout is None else timeout
     options = Options(
         seed=seed,
         repeat=_REPEAT,
-        allow=allowed_kinds([allow] if isinstance(allow, str) else allow),
+        allow=allowed_kinds(allow),
         out=None if out is None else require_folder(user_path(out)),
         progress=progress or Options.progress,
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ulpine.api.arguments import require_usable
 from ulpine.api.folders import require_room, write_files
 from ulpine.diagnose.arithmetic import Arithmetic, store_error
 from ulpine.diagnose.envelope import Envelope
@@ -59,17 +60,16 @@ def export_web(
         shapes: as for `check`. The export takes inputs of these shapes only.
         progress: as for `check`.
     """
-    if seed < 0:
-        raise UsageError(f"The seed is {seed}; choose one that is not negative.")
+    require_usable(seed, None)
     folder, progress = user_path(folder), progress or Options.progress
     require_room(folder, FIXED_NAMES)
     progress("loading the model", 0, 0)
     graph = load_model(model)
     feed, phrases = make_feed(graph, inputs, shapes, seed)
-    progress("compiling", 0, 0)
-    compiled = compile_whole(graph, feed)
-    progress("bounding the outputs", 0, 0)
     try:
+        progress("compiling", 0, 0)
+        compiled = compile_whole(graph, feed)
+        progress("bounding the outputs", 0, 0)
         reference = _reference(Piece(graph, feed), seed)
         files = files_of(Path(graph.name).name, compiled, reference)  # the page does not tell where the model lay
     except (BackendError, NoReferenceError) as error:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import onnx
 
+from ulpine.api.arguments import listed
 from ulpine.graph.gradient import differentiate
 from ulpine.graph.load import ModelSource, load_model
 from ulpine.graph.proto import to_proto
@@ -21,5 +22,4 @@ def gradient(model: ModelSource, wrt: str | Iterable[str], *, keep_outputs: bool
         wrt: names of inputs, weights or inner tensors.
         keep_outputs: also give the model's own outputs, ahead of the gradients.
     """
-    names = [wrt] if isinstance(wrt, str) else list(wrt)
-    return to_proto(differentiate(load_model(model), names, keep_outputs=keep_outputs))
+    return to_proto(differentiate(load_model(model), listed(wrt), keep_outputs=keep_outputs))

@@ -16,6 +16,7 @@ import torch
 
 from ulpine.backends.adapters.pytorch import array_of
 from ulpine.errors import UsageError
+from ulpine.graph.files import first_line
 from ulpine.graph.load import load_model
 from ulpine.graph.model import Graph
 from ulpine.numerics.formats import Array
@@ -181,8 +182,8 @@ def _named(value: Any, root: str) -> dict[str, Any]:
     return named
 
 
-def _reason(error: BaseException) -> str:
+def _reason(error: Exception) -> str:
     """The first line of the deepest cause: the exporter wraps it in a page of advice."""
-    while error.__cause__ is not None:
+    while isinstance(error.__cause__, Exception):
         error = error.__cause__
-    return str(error).strip().partition("\n")[0].rstrip(".")[:200] or type(error).__name__
+    return first_line(error)

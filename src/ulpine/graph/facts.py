@@ -12,6 +12,7 @@ import onnx
 from ulpine.errors import NoReferenceError, UsageError
 from ulpine.graph.cut import static_names, upstream
 from ulpine.graph.evaluate import Typed, declared_step, evaluate
+from ulpine.graph.files import first_line
 from ulpine.graph.inputs import make_feed
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.proto import from_proto, to_proto
@@ -40,7 +41,10 @@ class Facts:
         if any(node.attrs.get("ceil_mode") for node in graph.nodes):
             opsets[""] = max(opsets[""], _CEIL_MODE_OPSET)
         bare = skeleton(replace(graph, inputs=inputs, outputs=(), opsets=opsets))
-        model = onnx.shape_inference.infer_shapes(bare, data_prop=True)
+        try:
+            model = onnx.shape_inference.infer_shapes(bare, data_prop=True)
+        except onnx.shape_inference.InferenceError as error:
+            raise UsageError(f"The model's shapes cannot be found ({first_line(error)}); export it again.") from error
         del model.graph.node[:]
         weights = (Port.like(*item) for item in graph.weights.items())
         outputs = (Port(port.name, port.dtype) for port in graph.outputs)  # files often have stale shapes for these

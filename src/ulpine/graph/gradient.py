@@ -9,6 +9,8 @@ import numpy as np
 
 from ulpine.errors import UsageError
 from ulpine.graph.cut import upstream
+from ulpine.graph.files import first_line
+from ulpine.graph.given import names_text
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.origins import builder_for, extended, modernised, origin_of
 from ulpine.numerics.formats import is_float
@@ -37,7 +39,8 @@ def differentiate(
     tensors = {*graph.weights, *graph.producers, *(port.name for port in graph.inputs)}
     for name in wrt:
         if name not in tensors:
-            raise UsageError(f"The model has no tensor {name!r} to differentiate by; name an input or a weight.")
+            known = names_text([*(port.name for port in graph.inputs), *parameters(graph)])
+            raise UsageError(f"The model has no tensor {name!r} to differentiate by; it has {known}.")
         if not is_float(builder.facts.dtype(name)):
             raise UsageError(f"{name!r} holds {builder.facts.dtype(name)}, and only floats have gradients.")
     ends = [p for p in graph.outputs if p.container is None and is_float(builder.facts.dtype(p.name))]
@@ -142,6 +145,11 @@ def _derive(op: Op, name: str) -> Var:
         return rule.derive(op)
     except NoRuleError as error:
         raise _refusal(op.node, str(error)) from error
+    except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+        raise UsageError(
+            f"Node {origin_of(op.node).name!r} cannot be differentiated, since its attributes or operands do not suit "
+            f"{op.node.op} ({first_line(error)}); check the model without gradients first."
+        ) from error
 
 
 def _refusal(node: Node, form: str) -> UsageError:

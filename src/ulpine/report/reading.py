@@ -22,11 +22,23 @@ def from_json(text: str | bytes) -> tuple[Result, ...]:
         if document["format"] != FORMAT:
             raise UsageError(f"The report has format {document['format']}, and this Ulpine reads {FORMAT}; upgrade it.")
         results: tuple[Result, ...] = _restored(document["results"], tuple[Result, ...])
+        for result in results:
+            _require_drawable(result)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise UsageError(f"This is not a whole report ({type(error).__name__}: {error}); write it again.") from error
     if not results:  # which would read as sound
         raise UsageError("The report holds no results; write it again.")
     return results
+
+
+def _require_drawable(result: Result) -> None:
+    indices = {node.place.index for node in result.nodes}
+    for finding in result.findings:
+        if not all(len(link) == 2 and link[0] < link[1] and indices.issuperset(link) for link in finding.links):
+            raise ValueError("a finding's links do not lead from one node to a later one")
+        for errors in finding.maps:
+            if not errors.rows or len(errors.axes) > 2 or not set(errors.axes) <= set(range(len(errors.shape))):
+                raise ValueError("a finding's map does not fit its tensor")
 
 
 def _restored(value: Any, kind: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -83,12 +83,8 @@ def _settled(options: Mapping[str, Any]) -> dict[str, Any]:
     arguments.apply_defaults()
     settings = {name: value for name, value in arguments.kwargs.items() if name not in _GIVEN_BY_JOB}
     require_usable(settings["seed"], settings["timeout"], settings["repeat"])
-    allow, show = (_words(settings[name]) for name in ("allow", "show"))
-    return settings | {"shapes": dict(settings["shapes"] or {}), "allow": sorted(allowed_kinds(allow)), "show": show}
-
-
-def _words(value: str | Iterable[str]) -> list[str]:
-    return [value] if isinstance(value, str) else list(value)
+    allow, show = sorted(allowed_kinds(settings["allow"])), listed(settings["show"])
+    return settings | {"shapes": dict(settings["shapes"] or {}), "allow": allow, "show": show}
 
 
 def _tensor_files(role: str, path: object) -> Files:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ulpine.api.targets import replacing, writing
+from ulpine.api.targets import drafts_in, replacing, writing
 from ulpine.backends import Identity
 from ulpine.diagnose.findings import Result
 from ulpine.diagnose.repro import unused_path
@@ -84,8 +83,8 @@ class Ledger:
         owner = re.sub(r"[^A-Za-z0-9]+", "_", model.parent.name)[-40:] if model.stem == "model" else ""
         with writing(self._out):
             self._out.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._out, prefix=".") as scratch:
-                draft = repro.unpack(Path(scratch))
+            with drafts_in(self._out) as drafts:
+                draft = repro.unpack(drafts)
                 return draft.rename(unused_path(self._out, f"{owner}-{draft.name}" if owner else draft.name))
 
     def _path(self, model: str, backend: str, fingerprint: str) -> Path:

@@ -46,6 +46,9 @@ class Feeds:
     def __init__(self, step: Step, data: Data, first: int, last: int | None) -> None:
         if callable(data) and last is None:
             raise UsageError("Batches made from the step's number never end; say how many `steps` to train for.")
+        is_one_batch = isinstance(data, tuple) and any(isinstance(part, np.ndarray) for part in data)
+        if isinstance(data, Mapping) or (is_one_batch and len(step.batch) > 1):
+            raise UsageError("These are arrays, not batches of them; pass Batches(inputs, targets, size=...).")
         self._step, self.last, self._next = step, last, first
         self._function = data if callable(data) else None
         self._iterator = iter(()) if callable(data) else iter(data)

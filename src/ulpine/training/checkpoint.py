@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import zlib
 from dataclasses import asdict, dataclass
@@ -60,9 +61,12 @@ def load(path: Path, step: Step) -> Snapshot:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no mapping)
         number, seed, watch, checksum = int(facts["step"]), facts["seed"], Watch(**facts["watch"]), facts["crc32"]
         fingerprint = facts["model"]
+        figures = [figure for figure in asdict(watch).values() if figure is not None]
+        if number < 0 or not all(map(math.isfinite, figures)):
+            raise ValueError("its step or its expectations are impossible")
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"{path} cannot be read as a checkpoint ({error}); {remedy}.") from error
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"{path} is not a checkpoint of Ulpine's; {remedy}.") from error
     if checksum != _checksum(tensors):
         raise UsageError(f"{path} is damaged: its tensors do not match their checksum; {remedy}.")

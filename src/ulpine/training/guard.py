@@ -48,7 +48,7 @@ class Sentry:
         self, guard: Guard, graph: Graph, backend: Backend, new_loop: Callable[[], Loop], auditor: Auditor | None
     ) -> None:
         self.guard, self.backend, self.new_loop = guard, backend, new_loop
-        self.allow = allowed_kinds([guard.allow] if isinstance(guard.allow, str) else guard.allow)
+        self.allow = allowed_kinds(guard.allow)
         self.out = None if guard.out is None else user_path(guard.out)
         self.audits = 0
         self._graph, self._auditor = graph, auditor

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from ulpine.api.arguments import require_usable
+from ulpine.api.arguments import listed, require_usable
 from ulpine.api.targets import require_target
 from ulpine.backends import Backend, Identity, open_program
 from ulpine.backends.protocol import Loop
@@ -58,15 +59,20 @@ class Trainer:
         on: str | Backend = "wgpu",
         checkpoint: str | os.PathLike[str] | None = None,
         guard: Guard | None = _GUARD,
-        parameters: Sequence[str] | None = None,
+        parameters: str | Iterable[str] | None = None,
         seed: int = 0,
     ) -> None:
         require_usable(seed, None)
+        if not isinstance(optimiser, Optimiser):
+            raise UsageError(f"{optimiser!r} is not an optimiser; pass one such as AdamW(1e-3) or SGD(0.01).")
+        if guard and not isinstance(guard, Guard):
+            raise UsageError(f"{guard!r} is not a guard; pass Guard(...), or None to train without one.")
+        chosen = None if parameters is None else listed(parameters)
         self._source = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._path = None if checkpoint is None else self._target(checkpoint)
         auditor = Auditor(on) if guard and isinstance(on, str) else None  # first, to start while the graph is built
         spec = on if isinstance(on, str) else on.spec
-        self._step = make_step(load_model(model), loss, optimiser, parameters, seed, spec)
+        self._step = make_step(load_model(model), loss, optimiser, chosen, seed, spec)
         self._metadata = metadata_of(model)
         self._good = Snapshot(0, self._step.first_state(), Watch())
         if self._path and self._path.exists():
@@ -130,6 +136,8 @@ class Trainer:
             save_every: steps between states that are audited and saved in any case. The last state always is.
             progress: told each step's number and loss. Steps run in rounds, so training may be a little further on.
         """
+        if steps is not None and not (isinstance(steps, Integral) and steps >= 0):
+            raise UsageError(f"Training cannot stop at step {steps!r}; give a whole number that is not negative.")
         if save_every is not None and save_every < 1:
             raise UsageError(f"States cannot be saved every {save_every} steps; choose at least 1.")
         if self._is_fitting:

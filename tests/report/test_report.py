@@ -8,6 +8,7 @@ import pytest
 from ulpine.backends.protocol import Identity
 from ulpine.diagnose.findings import Finding, NodeResult, OutputResult, Place, Result, TensorView
 from ulpine.report.summary import Report
+from ulpine.report.sweep import Sweep
 
 PLACES = [Place(f"n{index}", f"n{index}", "Conv", index) for index in range(200)]
 OUTPUT = OutputResult("logits", (1, 1000), "float32", -8.5, 3.25, 0, 0, 1000, 1.5e-6, 2e-7, 1.0)
@@ -99,6 +100,16 @@ def test_sound_backends_share_a_block_after_the_faulty_ones():
     text = Report((*sound, on("narrow", BF16), on("last", WRONG))).text()
     assert text.startswith("wrong: 1 of 5 checks")
     assert text.index("on last") < text.index("on narrow") < text.index("on first, second and wgpu")
+
+
+def test_a_large_sweep_lists_its_gravest_models_and_counts_the_rest():
+    findings = {90: (WRONG,), **dict.fromkeys(range(20), (BF16,))}
+    results = tuple(having(*findings.get(number, ()), model=f"m{number}.onnx") for number in range(100))
+    lines = [" ".join(line.split()) for line in Sweep(results).text().splitlines()]
+    assert lines[2] == "m90.onnx wrong"
+    assert "85 more models: 6 imprecise, 79 sound; --html lists all" in lines
+    assert len(lines) < 45
+    assert "  70 models: 70 sound" in Sweep(results[20:90]).text()
 
 
 def test_names_stay_text():

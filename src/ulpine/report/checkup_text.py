@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _MOST_FAULTS = 12  # in all, so that the report fits a screen
 _LEAST_FAULTS = 3  # for each backend
 _CAUSE_LENGTH = 110
+_NEXT = "Many cases are rare forms. `ulpine check MODEL` tells whether your own model is hit."
 
 
 def render(checkup: Checkup, *, details: bool, width: int, colour: bool) -> str:
@@ -37,7 +38,7 @@ def render(checkup: Checkup, *, details: bool, width: int, colour: bool) -> str:
     if details:
         put_details(page, checkup)
     page.gap()
-    page.say("For a bug report, paste this:", style="bold")
+    page.say(f"{'The findings' if checkup.findings else 'The outcome'}, to paste into a bug report:", style="bold")
     return f"{page}\n{paste(checkup, complete=details)}"
 
 
@@ -78,6 +79,7 @@ def _put_notes(page: Page, checkup: Checkup, details: bool) -> None:
     if folders := {str(Path(finding.repro).parent) for finding in checkup.findings if finding.repro}:
         page.field("Repros", sorted(folders), wrap=False)
     if not details:
+        page.field("Next", [_NEXT] if checkup.findings else [])
         page.field("More", ["--only SUITE prints its tables and all its findings; --json FILE has everything."])
 
 
@@ -126,7 +128,10 @@ def _fault_lines(same: Sequence[Sighting], complete: bool) -> list[str]:
         cause = cause if complete or len(cause) <= _CAUSE_LENGTH else f"...{cause[-_CAUSE_LENGTH:]}"
     elif not complete:
         cause = re.sub(r", (as by a faulty fusion|and they follow no pattern)[^:;]*", "", cause)
-    lines = [f"  {status} {fault_subject(seen)}: {cause}"]
+    subject = fault_subject(seen)
+    if not complete and len(same) == 1 and subject != seen.outcome.case:  # or it would seem to be wrong in any use
+        subject += f' in "{seen.outcome.case}"'
+    lines = [f"  {status} {subject}: {cause}"]
     if complete:
         others = f" and {counted(len(same) - 1, 'other')}" if len(same) > 1 else ""
         repro = f"; repro {Path(finding.repro).name}" if finding.repro else ""

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ulpine.diagnose.findings import Finding, Result, gravest
+from ulpine.diagnose.findings import PRECEDENCE, Finding, Result, Verdict, gravest
 from ulpine.report import wording
 from ulpine.report.page import Page, counted
 from ulpine.report.setting import identity_text
 from ulpine.report.summary import Report
 from ulpine.report.terminal import STYLES
 
-_MOST_FINDINGS = 12
+_MOST_MODELS = 15  # beyond this, only the gravest are listed
+_MOST_FINDINGS = 6
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,10 +28,7 @@ class Sweep(Report):
             return super().text(nodes=nodes, width=width, colour=colour)
         page = Page(width, colour)
         page.say(": ".join(wording.headline(self.results)), style=STYLES[self.verdict])
-        groups = wording.by_model(self.results)
-        rows = [[group[0].model, *map(wording.verdict_text, group)] for group in groups]
-        styles = [STYLES[gravest(result.verdict for result in group)] for group in groups]
-        page.table(["", *(result.backend for result in groups[0])], rows, styles)
+        self._put_table(page)
         self._put_findings(page)
         page.gap()
         page.field("Ran on", dict.fromkeys(map(_ran_on, self.results)))
@@ -36,6 +36,21 @@ class Sweep(Report):
         if self.reused:
             page.field("Resumed", [f"{counted(self.reused, 'result')} from an earlier run; --fresh checks all again"])
         return str(page)
+
+    def _put_table(self, page: Page) -> None:
+        groups = shown = wording.by_model(self.results)
+        if len(groups) > _MOST_MODELS:
+            troubled = [group for group in groups if _verdict_of(group) != "sound"]
+            shown = sorted(troubled, key=lambda group: PRECEDENCE.index(_verdict_of(group)))[:_MOST_MODELS]
+        if shown:
+            rows = [[group[0].model, *map(wording.verdict_text, group)] for group in shown]
+            page.table(["", *(result.backend for result in shown[0])], rows, [STYLES[_verdict_of(g)] for g in shown])
+        if len(shown) < len(groups):
+            rest = Counter(map(_verdict_of, groups)) - Counter(map(_verdict_of, shown))
+            counts = ", ".join(f"{rest[verdict]:,} {verdict}" for verdict in PRECEDENCE if rest[verdict])
+            page.say(
+                f"{counted(rest.total(), 'more model' if shown else 'model')}: {counts}; --html lists all", lead="  "
+            )
 
     def _put_findings(self, page: Page) -> None:
         # A file that cannot be read is told of once, not once for each backend.
@@ -47,6 +62,10 @@ class Sweep(Report):
         if len(lines) > _MOST_FINDINGS:
             page.gap()
             page.say(f"--html and --json have {counted(len(lines) - _MOST_FINDINGS, 'more finding')}.")
+
+
+def _verdict_of(group: Sequence[Result]) -> Verdict:
+    return gravest(result.verdict for result in group)
 
 
 def _line(finding: Finding, result: Result) -> tuple[str, str]:

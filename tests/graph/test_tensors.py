@@ -156,7 +156,7 @@ def test_a_damaged_pytorch_file_is_read_or_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("x.npz", b"PK\x03\x04 cut short", "cannot be read"),
+        ("x.npz", b"PK\x03\x04 cut short", "is truncated"),
         ("x.npz", b"1,2,3", "not a NumPy file"),
         ("x.npy", b"", "is empty"),
         ("x.safetensors", b"not that", "cannot be read"),

@@ -107,6 +107,10 @@ MODELS = {
     "Resize": (sized("y = Resize(x, , s)", s=np.float32([2**40])), "[1099511627776]"),
     "OneHot": (sized("y = OneHot(x, n, v)", n=2**40, v=[0, 1]), "[1, 1099511627776]"),
     "RandomNormal": (sized("y = RandomNormal <shape = [1048576, 1048576]> ()"), "[1048576, 1048576]"),
+    "padded window": (
+        model("g (float[1,1,1,1] x) => (y) { y = Conv <strides=[99999, 99999], pads=[99999, 99999, 0, 0]> (x, x) }"),
+        "[1, 1, 100000, 100000]",
+    ),
     "outer product": (model("g (float[100000,1] a, float[100000] b) => (y) { y = Mul(a, b) }"), "[100000, 100000]"),
     "computed shape": (sized("s = Shape(x)  t = Mul(s, k)  y = Expand(x, t)", k=HUGE), "[1048576, 1048576]"),
     "doubling": (

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import ulpine
 from tests.guards import bombs
 from tests.support.graphs import graph
 from tests.support.node_tests import node_tests
+from ulpine import limits
 from ulpine.graph.forecast import forecast
 from ulpine.graph.inputs import make_feed
 from ulpine.graph.load import load_model
@@ -101,3 +103,8 @@ def test_the_forecast_is_right_on_onnxs_node_tests():
                 assert all(size in (None, true) for size, true in zip(port.shape, value.shape, strict=True)), test.name
                 whole += port.shape == value.shape
     assert whole > 1500
+
+
+def test_the_manual_states_each_limit():
+    table = re.findall(r"\| ([\d,]+) \|$", (ROOT / "docs/limits.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert table == [f"{limit:,}" for name, limit in vars(limits).items() if name.startswith("MOST_")]

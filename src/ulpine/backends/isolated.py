@@ -34,7 +34,11 @@ class IsolatedBackend:
         self._turn = threading.Lock()
         self._scratch = Scratch()
         self._closer = weakref.finalize(self, self._scratch.close)
-        self._start()
+        try:
+            self._start()
+        except BaseException:
+            self._closer()  # nobody has this object yet to close it
+            raise
 
     @property
     def spec(self) -> str:

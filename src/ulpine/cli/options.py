@@ -34,7 +34,8 @@ def on(examples: str = "") -> Option:
 
 
 def _by_name(context: click.Context, option: click.Parameter, requests: Sequence[str]) -> dict[str, str]:
-    parts = (request.rpartition("=") for request in requests)
+    """`NAME:SHAPE` is how trtexec and Polygraphy take it."""
+    parts = (request.rpartition("=" if "=" in request else ":") for request in requests)
     return {name.strip(): shape for name, _, shape in parts}
 
 

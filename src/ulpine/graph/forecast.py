@@ -63,6 +63,8 @@ class _Walk:
             return self._control(node, bodies, operands, scope, times)
         if node.op == "Constant" and isinstance(node.attrs.get("value"), np.ndarray):
             return [Known.of(node.attrs["value"])]
+        if "pads" in node.attrs and operands:  # a window's result may be small, though the reference pads its input
+            self._require_room(node, _padded(operands[0], node.attrs["pads"]))
         attributes = tuple(attr.SerializeToString() for attr in node.proto.attribute)
         question = node.domain, node.op, attributes, operands, tuple(map(bool, node.inputs + node.outputs))
         if (answer := self._answers.get(question)) is None:
@@ -136,6 +138,15 @@ class _Walk:
             inputs.append(Known(operand.dtype, tuple(shape)))
         _require_few_nested_trips(node, length * times)
         self._body(body, [replace(known, content=None) for known in inputs], scope, length * times)
+
+
+def _padded(operand: Known, pads: object) -> Known:
+    shape = operand.sizes or ()
+    rank = len(shape) - 2
+    if not (isinstance(pads, list) and len(pads) == 2 * rank and all(isinstance(pad, int) for pad in pads)):
+        return _UNKNOWN
+    lengths = (max(sum(parts), 0) for parts in zip(shape[2:], pads[:rank], pads[rank:], strict=True))
+    return Known(shape=(*shape[:2], *lengths))
 
 
 def _require_few_trips(node: Node, trips: float, times: float) -> None:

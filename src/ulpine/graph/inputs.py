@@ -27,6 +27,7 @@ _DOMAINS = {
     **dict.fromkeys([("Div", 1), ("BatchNormalization", 4), ("QuantizeLinear", 1)], _POSITIVE),
     **dict.fromkeys([("Asin", 0), ("Acos", 0), ("Atanh", 0)], (-0.9, 0.9)),
     ("Acosh", 0): (1.1, 3.0),
+    ("Bernoulli", 0): (0.05, 0.95),
 }
 # Operands that hold a shape or axes, which random numbers almost never suit.
 _STRUCTURAL = {("Reshape", 1), ("Squeeze", 1), ("Unsqueeze", 1), ("Split", 1), ("Slice", 3), ("CumSum", 1)}

@@ -85,8 +85,7 @@ def _load_file(name: str) -> Graph:
             files.embed(tensor)
         graph = from_proto(model, read)
         require_valid(graph, name)
-    # Runtimes refuse data files that are links, as those of the Hugging Face cache are.
-    is_usable = _is_plain(model, graph) and not any(data.is_symlink() for data in files.paths.values())
+    is_usable = _is_plain(model, graph) and _can_be_opened(path, files)
     return replace(graph, name=name, source=path.absolute() if is_usable else None)
 
 
@@ -112,6 +111,11 @@ def _parse(file: BinaryIO, subject: str) -> Skimmed:
     if opening.startswith(_IR_VERSION_TAG):
         raise UsageError(f"{subject} is truncated or damaged; export or download it again.")
     raise not_a_model(subject, opening)
+
+
+def _can_be_opened(path: Path, files: DataFiles) -> bool:
+    """Runtimes refuse a path that is not UTF-8, and data files that are links, as in the Hugging Face cache."""
+    return str(path.absolute()).isprintable() and not any(data.is_symlink() for data in files.paths.values())
 
 
 def _is_plain(model: onnx.ModelProto, graph: Graph) -> bool:

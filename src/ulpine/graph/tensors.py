@@ -50,7 +50,7 @@ def read_tensors(path: Path, role: str, names: Collection[str]) -> Tensors:
             "as from numpy.savez(path, NAME=array)."
         )
     try:
-        _refuse_huge_archive(path)
+        _require_sound_archive(path)
         tensors = reader(path)
     except (UsageError, MemoryError):
         raise
@@ -85,8 +85,10 @@ def is_narrow(dtype: DType) -> bool:
     return dtype.type.__module__ == "ml_dtypes"
 
 
-def _refuse_huge_archive(path: Path) -> None:
+def _require_sound_archive(path: Path) -> None:
     if starts_with(path, _ZIP_MAGIC):
+        if not zipfile.is_zipfile(path):  # its table of contents stands at the end
+            raise UsageError(f"{path} is truncated; save or copy it again.")
         with zipfile.ZipFile(path) as archive:
             _require_unpackable(path, sum(member.file_size for member in archive.infolist()))
 

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 _PRECISIONS = ("f32", "bf16", "f16")
 _PRECISION = "INFERENCE_PRECISION_HINT"
-# OpenVINO follows a sequence through a graph, but refuses a model that has one among its outputs.
 _PROBE_OPERANDS = 9  # as many as any standard operator requires, so that no converter reads past them
+# OpenVINO follows a sequence through a graph, but refuses a model that has one among its outputs.
 _MAKERS_OF_CONTAINERS = frozenset(
     {
         "SequenceConstruct",
@@ -73,21 +73,11 @@ class OpenVino(Adapter):
     def gpus(self) -> list[str]:
         return [device.lower() for device in import_openvino().Core().available_devices if device.startswith("GPU")]
 
-    def lacking(self, operators: Sequence[Operator]) -> list[Operator]:
-        """OpenVINO keeps no list. Shown a bare node, it either finds fault with it or says that it has no rule."""
-        from onnx import helper
-
-        core, missing = import_openvino().Core(), []
-        for operator in operators:
-            node = helper.make_node(operator.op, ["x"] * _PROBE_OPERANDS, ["y"], domain=operator.domain)
-            ports = [helper.make_tensor_value_info("x", 1, None)], [helper.make_empty_tensor_value_info("y")]
-            opsets = [helper.make_opsetid(operator.domain, operator.opset)]
-            model = helper.make_model(helper.make_graph([node], "probe", *ports), opset_imports=opsets, ir_version=10)
-            try:
-                core.read_model(model.SerializeToString())
-            except Exception as error:
-                missing += [operator] if "No conversion rule" in str(error) else []
-        return missing
+    def lacking(self, operators: Sequence[Operator]) -> list[Operator] | None:
+        core = import_openvino().Core()
+        if not _has_no_rule(core, Operator("ulpine", "MadeUp", 1, is_function=False)):
+            return None  # releases before 2026 do not say so in these words
+        return [operator for operator in operators if _has_no_rule(core, operator)]
 
     def stage(self, graph: Graph, store: WeightStore) -> tuple[str, dict[str, str]]:
         containers = {name for node in graph.nodes if node.op in _MAKERS_OF_CONTAINERS for name in node.writes}
@@ -157,6 +147,21 @@ class OpenVino(Adapter):
                 "return {name: results[index] for index, name in enumerate(outputs)}",
             ],
         )
+
+
+def _has_no_rule(core: Any, operator: Operator) -> bool:
+    """OpenVINO keeps no list. Shown a bare node, it either finds fault with it or says that it has no rule."""
+    from onnx import helper
+
+    node = helper.make_node(operator.op, ["x"] * _PROBE_OPERANDS, ["y"], domain=operator.domain)
+    ports = [helper.make_tensor_value_info("x", 1, None)], [helper.make_empty_tensor_value_info("y")]
+    opsets = [helper.make_opsetid(operator.domain, operator.opset)]
+    model = helper.make_model(helper.make_graph([node], "probe", *ports), opset_imports=opsets, ir_version=10)
+    try:
+        core.read_model(model.SerializeToString())
+    except Exception as error:
+        return "No conversion rule" in str(error)
+    return False
 
 
 def _origins(graph: Graph) -> dict[str, str]:

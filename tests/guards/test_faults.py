@@ -1,0 +1,136 @@
+"""Signals, killed workers and full disks, with real processes."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import onnx
+import psutil
+import pytest
+
+import ulpine
+from tests.backends.support import RELU, X, ended, eventually, program
+from tests.support.graphs import model
+from ulpine.api.folders import write_files
+from ulpine.api.targets import replacing
+from ulpine.backends import open_backend
+from ulpine.errors import CrashError, UsageError
+
+# Leaves a child in a session of its own, as a browser does, and waits until it is told to go on.
+WAITING = """
+import pathlib, subprocess, sys, time
+subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"], start_new_session=True)
+pathlib.Path(__file__ + ".up").touch()
+while not pathlib.Path(__file__).with_name("go").exists():
+    time.sleep(0.05)
+sys.exit("went on")
+"""
+FULL = OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    (tmp_path / "temp").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temp"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temp"))
+    onnx.save(model("g (float[3] x) => (float[3] y) { y = Relu(x) }"), "m.onnx")
+    return tmp_path / "temp"
+
+
+def started(folder, *line, hangup=signal.SIG_DFL):
+    """The command, once its backend's program is running, and all that it has started."""
+    command = subprocess.Popen(
+        [sys.executable, "-m", "ulpine", *line, "--on", program(folder, WAITING)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, hangup),
+    )
+    eventually(lambda: any(folder.glob("*.up")))
+    return command, psutil.Process(command.pid).children(recursive=True)
+
+
+@pytest.mark.parametrize(
+    ("send", "number", "subject"),
+    [(os.kill, signal.SIGTERM, "m.onnx"), (os.killpg, signal.SIGHUP, "m.onnx"), (os.kill, signal.SIGKILL, ".")],
+    ids=["cancelled", "terminal closed", "sweep killed"],
+)
+def test_an_ended_check_leaves_nothing(send, number, subject, tmp_path, scratch):
+    Path("r.json").write_text("earlier")
+    command, family = started(tmp_path, "check", subject, "--json", "r.json")
+    send(command.pid, number)
+    assert command.communicate()[0] == ""
+    assert command.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    eventually(lambda: all(map(ended, family)))
+    assert (list(scratch.iterdir()), list(tmp_path.glob(".*")), Path("r.json").read_text()) == ([], [], "earlier")
+
+
+def test_under_nohup_a_closed_terminal_ends_nothing(tmp_path):
+    command, family = started(tmp_path, "run", "m.onnx", hangup=signal.SIG_IGN)
+    os.killpg(command.pid, signal.SIGHUP)
+    psutil.wait_procs(family, timeout=1)
+    Path("go").touch()
+    assert "went on" in command.communicate()[0]
+    eventually(lambda: all(map(ended, family)))
+
+
+def test_a_killed_worker_leaves_no_orphan(tmp_path, scratch):
+    with closing(open_backend(program(tmp_path, WAITING))) as backend, ThreadPoolExecutor(1) as pool:
+        run = pool.submit(backend.run, RELU, {"x": X})
+        eventually(lambda: any(tmp_path.glob("*.up")))
+        (worker,) = (c for c in psutil.Process().children() if c.children() and str(scratch) in c.cmdline()[-1])
+        family = worker.children(recursive=True)
+        worker.kill()
+        assert isinstance(run.exception(), CrashError)
+        assert len(family) == 2
+        eventually(lambda: all(map(ended, family)))
+
+
+@pytest.mark.parametrize("file", ["worker.log", "model.onnx"])
+def test_a_full_temporary_folder_is_not_blamed_on_the_backend(file, scratch, monkeypatch):
+    opener = Path.open
+
+    def open_on_a_full_disk(path, *arguments, **options):
+        if path.name == file and path.is_relative_to(scratch):
+            raise FULL
+        return opener(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_on_a_full_disk)
+    with pytest.raises(UsageError, match=r"No space left.*TMPDIR"):
+        ulpine.check(onnx.load("m.onnx"), "onnxruntime")
+    eventually(lambda: not list(scratch.iterdir()))
+
+
+@pytest.mark.parametrize("failure", [FULL, KeyboardInterrupt()])
+def test_a_file_is_replaced_whole_or_not_at_all(failure, tmp_path):
+    Path("r.json").write_text("earlier")
+    with pytest.raises((UsageError, KeyboardInterrupt)), replacing(Path("r.json")) as file:
+        file.write(b"half")
+        raise failure
+    assert (Path("r.json").read_text(), list(tmp_path.glob(".*"))) == ("earlier", [])
+
+
+@pytest.mark.parametrize("failure", [FULL, KeyboardInterrupt()])
+def test_an_export_is_replaced_whole_or_not_at_all(failure, monkeypatch):
+    write_files(Path("site"), {"a": b"old", "b": b"old"})
+    before = {path: path.read_bytes() for path in Path("site").iterdir()}
+    writer = Path.write_bytes
+
+    def write(path, data):
+        if path.name == "b":
+            raise failure
+        return writer(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", write)
+    for folder in ("site", "new"):
+        with pytest.raises((UsageError, KeyboardInterrupt)):
+            write_files(Path(folder), {"a": b"new", "b": b"new"})
+    assert {path: path.read_bytes() for path in Path("site").iterdir()} == before
+    assert not Path("new").exists()

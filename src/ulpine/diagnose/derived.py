@@ -37,10 +37,13 @@ def _joined(forward: Result, backward: Result) -> Result:
             place = known.place if known else replace(node.place, index=len(nodes))
             nodes[place.label] = replace(node, place=place)
     findings = list(forward.findings)
+    renumbered = [nodes[node.place.label].place for node in backward.nodes]
     for finding in backward.findings:
-        places = tuple(nodes[place.label].place for place in finding.places)
-        if not any(_repeats(replace(finding, places=places), other) for other in forward.findings):
-            findings.append(replace(finding, places=places))
+        places = tuple(replace(place, index=renumbered[place.index].index) for place in finding.places)
+        links = tuple((renumbered[source].index, renumbered[reader].index) for source, reader in finding.links)
+        moved = replace(finding, places=places, links=links)
+        if not any(_repeats(moved, other) for other in forward.findings):
+            findings.append(moved)
     return replace(
         forward,
         findings=tuple(sorted(findings, key=lambda finding: PRECEDENCE.index(finding.verdict))),

@@ -125,6 +125,8 @@ def test_a_crash_exits_3(command):
         ("m.onnx --inputs type.npz", "float32"),
         ("m.onnx --shape x=big", "not a shape"),
         ("m.onnx --on tensorrt", "onnxruntime"),
+        ("m.onnx --on CUDA", "onnxruntime:cuda"),
+        ("m.onnx --on onnxruntime,openvino", "an --on of its own"),
     ],
 )
 @pytest.mark.parametrize("command", ["check", "run"])

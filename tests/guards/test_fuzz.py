@@ -67,7 +67,7 @@ def test_shapes():
 def test_names_of_axes():
     def attempt(rng):
         proto = model("g (float[a,b] x, int64[a] mask) => (y) { y = Neg(x) }")
-        name = mistyped(rng.choice(["2*frames + 1", "past + 1", "batch"]), rng)
+        name = mistyped(rng.choice(["2*frames + 1", "past + 1", "batch", "999999999999*n"]), rng)
         proto.graph.input[0].type.tensor_type.shape.dim[1].dim_param = name.encode(errors="ignore")
         make_feed(load_model(proto))
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, MappingView
+from contextlib import AbstractContextManager, closing, nullcontext
 from numbers import Integral, Real
 from typing import Any
 
+from ulpine.backends import Backend, open_backend
 from ulpine.diagnose.findings import ALLOWABLE
 from ulpine.errors import UsageError
 
@@ -33,6 +35,13 @@ def listed(value: Any) -> list[Any]:
         return []
     is_several = isinstance(value, list | tuple | set | frozenset | Iterator | MappingView)
     return list(value) if is_several else [value]
+
+
+def backend_for(entry: str | Backend, timeout: float | None) -> AbstractContextManager[Backend]:
+    """A spec is opened, and closed again. A backend of the caller's stays open."""
+    if isinstance(entry, str) or not hasattr(entry, "identity"):
+        return closing(open_backend(entry, timeout=timeout))  # type: ignore[arg-type]  # which refuses any other type
+    return nullcontext(entry)
 
 
 def allowed_kinds(entries: str | Iterable[str]) -> frozenset[str]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ulpine.api.arguments import allowed_kinds, listed, require_usable
+from ulpine.api.arguments import allowed_kinds, backend_for, listed, require_usable
 from ulpine.api.targets import require_folder
-from ulpine.backends import Backend, default_specs, open_backend
+from ulpine.backends import Backend, default_specs
 from ulpine.diagnose.findings import Result
 from ulpine.diagnose.options import Options, Progress
 from ulpine.errors import UsageError
@@ -84,10 +84,7 @@ def check(
     named = listed(on)
     entries = named or default_specs()
     with ExitStack() as opened:
-        backends = [
-            entry if hasattr(entry, "identity") else opened.enter_context(closing(open_backend(entry, timeout=timeout)))
-            for entry in entries
-        ]
+        backends = [opened.enter_context(backend_for(entry, timeout)) for entry in entries]
         request = _Request(inputs, expected, shapes, gradients, options)
         # A bad file late in the list must not cost the work on those before it.
         for later in models[1:]:

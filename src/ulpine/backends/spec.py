@@ -10,6 +10,7 @@ from ulpine.errors import UsageError
 
 _FORM = re.compile(r"(?P<name>[^@:,]*)(@(?P<version>[^:,]*))?(:(?P<device>.*)|,(?P<options>.*))?", re.DOTALL)
 _VERSION = re.compile(r"[0-9][0-9a-z.+]*")
+_OPTION_REMEDY = "write KEY=VALUE, or give each backend an --on of its own"
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,6 @@ def parse(text: str) -> Spec:
     for pair in filter(str.strip, pairs):
         key, _, value = (part.strip() for part in pair.partition("="))
         if not key or not value:
-            raise UsageError(f"{pair!r} in the backend {text!r} is not an option; write KEY=VALUE.")
+            raise UsageError(f"{pair!r} in the backend {text!r} is not an option; {_OPTION_REMEDY}.")
         options[key] = value
     return Spec(name, version or "", device.strip().lower(), options)

@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -49,8 +49,8 @@ def load_model(source: ModelSource) -> Graph:
 
 def files_of(name: str) -> tuple[Path, list[str]]:
     """A model's file, and the names of its data files, which lie below its folder."""
-    path, _, files, _ = _open(name)
-    return path, list(files.paths)
+    opened = _open(name)
+    return opened.path, list(opened.files.paths)
 
 
 def model_path(name: str) -> Path:
@@ -62,31 +62,42 @@ def model_path(name: str) -> Path:
     return path
 
 
-def _open(name: str) -> tuple[Path, Skimmed, DataFiles, list[onnx.TensorProto]]:
-    """The last of these are the external tensors that are not weights of the main graph."""
+@dataclass(frozen=True)
+class _Opened:
+    path: Path
+    skimmed: Skimmed
+    files: DataFiles
+    inner: list[onnx.TensorProto]  # the external tensors that are not weights of the main graph
+
+    def read(self, tensor: onnx.TensorProto) -> Array:
+        return self.files.read(tensor) if is_external(tensor) else decoded(tensor, self.skimmed.raw_data(tensor))
+
+    @property
+    def suits_runtimes(self) -> bool:
+        """They refuse a path that is not UTF-8, and data files that are links, as in the Hugging Face cache."""
+        has_links = any(data.is_symlink() for data in self.files.paths.values())
+        return str(self.path.absolute()).isprintable() and not has_links
+
+
+def _open(name: str) -> _Opened:
     path = model_path(name)
     with _malformed(name), path.open("rb") as file:
         skimmed = _parse(file, name)
         weights, inner = external_tensors(skimmed.model)
         for location in locations(weights + inner) if name.startswith(hub.SCHEME) else ():
             hub.download(hub.sibling(name, location))
-        return path, skimmed, DataFiles(weights + inner, path.parent), inner
+        return _Opened(path, skimmed, DataFiles(weights + inner, path.parent), inner)
 
 
 def _load_file(name: str) -> Graph:
-    path, skimmed, files, inner = _open(name)
-    model = skimmed.model
-
-    def read(tensor: onnx.TensorProto) -> Array:
-        return files.read(tensor) if is_external(tensor) else decoded(tensor, skimmed.raw_data(tensor))
-
+    opened = _open(name)
     with _malformed(name):
-        for tensor in inner:
-            files.embed(tensor)
-        graph = from_proto(model, read)
+        for tensor in opened.inner:
+            opened.files.embed(tensor)
+        graph = from_proto(opened.skimmed.model, opened.read)
         require_valid(graph, name)
-    is_usable = _is_plain(model, graph) and _can_be_opened(path, files)
-    return replace(graph, name=name, source=path.absolute() if is_usable else None)
+    is_usable = opened.suits_runtimes and _is_plain(opened.skimmed.model, graph)
+    return replace(graph, name=name, source=opened.path.absolute() if is_usable else None)
 
 
 @contextmanager
@@ -111,11 +122,6 @@ def _parse(file: BinaryIO, subject: str) -> Skimmed:
     if opening.startswith(_IR_VERSION_TAG):
         raise UsageError(f"{subject} is truncated or damaged; export or download it again.")
     raise not_a_model(subject, opening)
-
-
-def _can_be_opened(path: Path, files: DataFiles) -> bool:
-    """Runtimes refuse a path that is not UTF-8, and data files that are links, as in the Hugging Face cache."""
-    return str(path.absolute()).isprintable() and not any(data.is_symlink() for data in files.paths.values())
 
 
 def _is_plain(model: onnx.ModelProto, graph: Graph) -> bool:

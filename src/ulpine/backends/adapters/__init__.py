@@ -27,6 +27,16 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "onnxruntime-web": OnnxRuntimeWeb,
     "command": Command,
 }
+_THROUGH_A_RUNTIME = (
+    "a device is reached through a runtime, as in wgpu, onnxruntime:cuda or torch:mps, "
+    "and `ulpine doctor --only devices` lists yours"
+)
+# What people type first, and what to tell them.
+_MISNOMERS = {
+    **dict.fromkeys(("cpu", "gpu", "cuda", "metal", "mps", "vulkan", "webgpu", "rocm"), _THROUGH_A_RUNTIME),
+    **dict.fromkeys(("ort", "onnx"), "write onnxruntime"),
+    "pytorch": "write torch",
+}
 
 
 def adapter_for(spec: Spec) -> Adapter:
@@ -46,7 +56,8 @@ def _added_by_a_package(name: str) -> type[Adapter]:
 
     entries = {entry.name.lower(): entry for entry in entry_points(group="ulpine.backends")}
     if name not in entries:
-        raise UsageError(f"There is no backend called {name!r}; choose from {', '.join([*ADAPTERS, *entries])}.")
+        remedy = _MISNOMERS.get(name) or f"choose from {', '.join([*ADAPTERS, *entries])}"
+        raise UsageError(f"There is no backend called {name!r}; {remedy}.")
     try:
         adapter = entries[name].load()
     except Exception as error:

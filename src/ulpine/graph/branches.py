@@ -20,7 +20,7 @@ from ulpine.ops.record import Call, Value
 def unfolded(graph: Graph, feed: Mapping[str, Value]) -> Graph:
     """The graph without the Ifs whose condition is beyond doubt. Published decoders are often one such If."""
     left: set[Node] = set()
-    while node := next((node for node in graph.nodes if node.op == "If" and node not in left), None):
+    while node := next((n for n in graph.nodes if (n.domain, n.op) == ("", "If") and n not in left), None):
         branch = _taken(graph, node, feed)
         names = {*graph.producers, *graph.weights, *feed}
         if branch is None or not names.isdisjoint([*branch.producers, *branch.weights]):

@@ -52,7 +52,7 @@ def compute(call: Call) -> list[Result]:
     try:
         with np.errstate(all="ignore"):
             results = reference(call)
-    except (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError, OverflowError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError, OverflowError) as error:
         raise NoReferenceError(f"{node.op} does not accept its operands: {error}") from error
     listed = [results] if isinstance(results, Result) else list(results)
     if any(node.outputs[len(listed) :]):

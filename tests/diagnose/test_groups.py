@@ -232,3 +232,16 @@ def test_an_integer_kernel_that_saturates_is_told_by_its_weights():
     assert ("pairs of products saturate" in finding.cause, finding.nodes[0]) == (True, "y")
     (finding,) = judge(model, faulty(fused("a", "w", "y"), backends.scaled)).findings
     assert "saturate" not in finding.cause
+
+
+def test_a_faulty_fusion_with_a_node_that_has_a_choice_is_not_passed(real):
+    """A third of these positions lie on a tie, where either neighbour is right."""
+    text = """g (float[1,2,5,5] x) => (float[1,2,15,15] y) {
+        t = Tanh(x)
+        r = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(t, , scales)
+        y = Neg(r)
+    }"""
+    model = graph(text, scales=np.float32([1, 1, 3, 3]))
+    assert judge(model, real("onnxruntime")).verdict == "sound"
+    result = judge(model, faulty(fused("t", "r"), backends.scaled))
+    assert (result.verdict, blamed(result, "undecided")) == ("undecided", [["r"]])

@@ -19,7 +19,7 @@ from ulpine.diagnose.localise import Search
 from ulpine.diagnose.options import Progress
 from ulpine.diagnose.ruling import Comparison, Ruling, pairs, passes, worst_of
 from ulpine.errors import NoReferenceError
-from ulpine.graph.cut import Piece, expose
+from ulpine.graph.cut import Piece, expose, upstream
 from ulpine.graph.model import Graph, Port
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, format_of, is_float
 
@@ -51,7 +51,8 @@ def whole_faults(
         return narrow
     if search.barred:  # some outputs depend on nodes that are known to be wrong, or that cannot be recomputed
         search.sweep(progress, [search.order], screen=True)
-    return _output_faults(bench, audit, search, influence, Piece(untouched, audit.model.feed), outputs, progress)
+    faults = _output_faults(bench, audit, search, influence, Piece(untouched, audit.model.feed), outputs, progress)
+    return faults or _doubts_behind_choices(bench, audit, search, outputs)
 
 
 def _output_faults(
@@ -75,6 +76,30 @@ def _output_faults(
     known = len(search.faults)
     search.exhaust(search.order)
     return [] if len(search.faults) > known else [_unconfined(bench, audit, Failure(model, outputs, ruling, is_wrong))]
+
+
+def _doubts_behind_choices(bench: Bench, audit: Audit, search: Search, outputs: Outputs) -> list[Fault]:
+    """Outputs behind a node whose result ONNX leaves open, which are right in the exposed run and not in the untouched.
+
+    No piece holds such a node, so a fault in its fusion shows only here. But the backend may just have chosen anew.
+    """
+    choices = {node for node in audit.opaque - audit.draws if audit.results[node].status == "sound"}
+    behind = audit.free_of(search.barred - choices) - audit.free_of(search.barred)
+    got = {name: outputs[name] for name in behind if name in outputs}
+    if bench.repeat > 1 or agreement(got, audit.exposed, audit.exact) < Agreement.APART:
+        return []
+    envelope = Envelope(audit.model, bench.arithmetic, bench.seed)
+    try:
+        if passes(ruling := envelope.rule(got)) or not passes(envelope.rule({n: audit.exposed[n] for n in got})):
+            return []
+    except NoReferenceError:
+        return []
+    nodes = tuple(sorted(choices & upstream(audit.graph, got), key=audit.graph.position.__getitem__))
+    cause = (
+        f"the output {worst_of(ruling).name} is right only while the inner tensors are outputs too: the backend has a "
+        f"fault, or makes another choice where ONNX leaves the result of {nodes[0].op} open"
+    )
+    return [Fault("undecided", "ambiguous", nodes, cause, describe(ruling))]
 
 
 def _rounds_to_bf16(bench: Bench, audit: Audit) -> bool:

@@ -211,6 +211,7 @@ def test_which_files_are_models():
         ("zoo --on nothing", "no backend called 'nothing'"),
         ("zoo --jobs 0", "at least one"),
         ("zoo --inputs missing.npz", "no file missing.npz"),
+        ("zoo --inputs zoo/good.onnx", "not a kind of tensor file"),
         ("zoo --scheduler=", "address is empty"),
         ("zoo --html report --markdown report", "the same place"),
         ("zoo --html zoo/good.onnx", "is not a report"),

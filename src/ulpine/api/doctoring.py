@@ -6,12 +6,12 @@ import os
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING
 
-from ulpine.api.arguments import allowed_kinds, listed, require_usable
+from ulpine.api.arguments import allowed_kinds, backend_for, listed, require_usable
 from ulpine.api.targets import require_folder
-from ulpine.backends import Backend, Identity, default_specs, open_backend
+from ulpine.backends import Backend, Identity, default_specs
 from ulpine.checkup.choice import choice_of
 from ulpine.checkup.outcomes import Outcome
 from ulpine.checkup.suites import SUITES
@@ -93,10 +93,7 @@ def doctor(
 
 def _open(entries: Sequence[str | Backend], timeout: float, opened: ExitStack) -> dict[str, Backend]:
     """By spec, so that a backend that is named twice is tested once."""
-    backends = (
-        opened.enter_context(closing(open_backend(entry, timeout=timeout))) if isinstance(entry, str) else entry
-        for entry in entries
-    )
+    backends = (opened.enter_context(backend_for(entry, timeout)) for entry in entries)
     return {backend.spec: backend for backend in backends}
 
 

@@ -15,6 +15,7 @@ from ulpine.diagnose.arithmetic import Arithmetic, store_error
 from ulpine.diagnose.envelope import Envelope
 from ulpine.diagnose.options import Options, Progress
 from ulpine.diagnose.ruling import Comparison
+from ulpine.engine.ir.types import UnsupportedError
 from ulpine.errors import BackendError, NoReferenceError, UsageError
 from ulpine.graph.cut import Piece
 from ulpine.graph.evaluate import declared_step, evaluate, stored
@@ -72,6 +73,8 @@ def export_web(
         progress("bounding the outputs", 0, 0)
         reference = _reference(Piece(graph, feed), seed)
         files = files_of(Path(graph.name).name, compiled, reference)  # the page does not tell where the model lay
+    except UnsupportedError as error:
+        raise UsageError(f"{graph.name} cannot be exported, since a browser's GPU does not take {error}.") from None
     except (BackendError, NoReferenceError) as error:
         raise UsageError(f"{graph.name} cannot be exported with these inputs: {error}.") from None
     write_files(folder, files)

@@ -19,6 +19,7 @@ from ulpine.backends.spec import parse
 from ulpine.diagnose.findings import Result
 from ulpine.diagnose.options import Options, Progress
 from ulpine.errors import UsageError
+from ulpine.graph.tensors import read_tensors
 from ulpine.paths import user_path
 from ulpine.report.sweep import Sweep
 from ulpine.sweeps.cluster import CLUSTER_LOST, ClusterPool
@@ -90,7 +91,10 @@ def _settled(options: Mapping[str, Any]) -> dict[str, Any]:
 def _tensor_files(role: str, path: object) -> Files:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"A sweep takes its {role} from a file, not from a {type(path).__name__}; save them as .npz.")
-    return Files.at(user_path(path))
+    files = Files.at(user_path(path))
+    if files.head.is_file():  # a damaged one is bad usage, not a failure of every model
+        read_tensors(files.head, role, ())
+    return files
 
 
 def _open_pool(jobs: int | None, scheduler: str | None) -> Pool:

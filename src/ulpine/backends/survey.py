@@ -16,6 +16,7 @@ from ulpine.backends.spec import Spec, parse
 from ulpine.errors import BackendError
 
 _TIMEOUT = 60.0
+_BY_OWN_RULES = ("wgpu", "torch")  # Ulpine knows their operators without loading the runtime, so they need no worker
 
 Lacking = dict[str, list[Operator] | None]  # by backend; None where it gave no answer
 
@@ -24,15 +25,17 @@ Lacking = dict[str, list[Operator] | None]  # by backend; None where it gave no 
 def survey(operators: Sequence[Operator]) -> Iterator[Callable[[], Lacking]]:
     """Starts a worker for each runtime, since a broken one can crash, and yields a function that awaits them."""
     able = [name for name, adapter in ADAPTERS.items() if adapter.lacking is not Adapter.lacking]
+    installed = [name for name in able if not missing_packages(adapter_for(Spec(name)))]
     with ExitStack() as stack:
         workers = {}
-        for name in able:
-            if not missing_packages(adapter_for(Spec(name))):
+        for name in installed:
+            if name not in _BY_OWN_RULES:
                 scratch = stack.enter_context(closing(Scratch()))
                 workers[name] = Worker(THIS_PYTHON, f"{__name__}:answer", Spec(name), scratch)
                 stack.callback(workers[name].kill, family=False)
                 workers[name].send(pickle.dumps(operators))
-        yield lambda: {name: _reply(worker) for name, worker in workers.items()}
+        known = {name: adapter_for(Spec(name)).lacking(operators) for name in installed if name not in workers}
+        yield lambda: {name: known[name] if name in known else _reply(workers[name]) for name in installed}
 
 
 def answer(spec: str, scratch: Path, requests: IO[bytes], replies: IO[bytes]) -> None:

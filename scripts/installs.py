@@ -53,7 +53,8 @@ WITH_RUNTIMES = (
     Step("ulpine run fusion.onnx --on onnxruntime --outputs outputs.npz", 0, "scores"),
     Step("ulpine doctor --only layers --allow bf16", 0, "17 of 17"),
 )
-WITH_OLD_RELEASES = (
+FETCHING = (
+    Step("ulpine inspect hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx", 0, "healthy"),
     Step("ulpine check fusion.onnx --on onnxruntime@1.20.1 --out old", 1, "wrong at turn"),
     Step("python old/fusion-onnxruntime-turn/repro.py", 1, "are wrong"),
     Step("ulpine bisect fusion.onnx --on onnxruntime --good 1.19.2 --bad 1.20.1", 2, "1.19.2"),
@@ -63,6 +64,7 @@ WITH_A_DRIVER = (
     Step("ulpine run fusion.onnx --profile", 0, "scores"),
 )
 WITHOUT_A_DRIVER = (
+    Step("ulpine check fusion.onnx", 0, "only Ulpine's own reference ran"),
     Step("ulpine check fusion.onnx --on wgpu", 2, "driver"),
     Step("ulpine run fusion.onnx", 2, "driver"),
     Step("ulpine doctor --only devices", 0, "WebGPU finds no adapter"),
@@ -111,10 +113,12 @@ class Place:
 
     def _failure(self, step, variables):
         program, *arguments = shlex.split(step.line)
+        # With an empty cache, releases and models are really fetched.
+        own = {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": "", "XDG_CACHE_HOME": str(self.folder / "cache")}
         done = subprocess.run(
             [self.python.with_name(program), *arguments],
             cwd=self.folder / "work",
-            env=os.environ | {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""} | variables,
+            env=os.environ | own | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
@@ -137,8 +141,8 @@ def try_bare(place):
     no_driver = {"VK_ICD_FILENAMES": missing, "VK_DRIVER_FILES": missing}
     return [
         *place.failures(*ANYWHERE, *WITHOUT_EXTRAS, *WITH_A_DRIVER),
-        *place.failures(WITHOUT_EXTRAS[0], *WITHOUT_A_DRIVER, **no_driver),
-        *place.failures(WITHOUT_EXTRAS[0], *WITHOUT_A_DRIVER, LD_LIBRARY_PATH=str(place.folder)),
+        *place.failures(*WITHOUT_A_DRIVER, **no_driver),
+        *place.failures(*WITHOUT_A_DRIVER, LD_LIBRARY_PATH=str(place.folder)),
     ]
 
 
@@ -147,7 +151,7 @@ def try_extras(place):
     plugin = shutil.copytree(ROOT / "examples" / "ulpine-tract", place.folder / "plugin")
     place.install(f"ulpine[{RUNTIMES},webgpu,browser,dask] @ {wheel(place.folder.parent).as_uri()}", plugin)
     others = [Step(f"ulpine check fusion.onnx --on {backend}", 0, "sound") for backend in ("browser", "tract")]
-    return place.failures(*WITH_RUNTIMES, *WITH_OLD_RELEASES, *others)
+    return place.failures(*WITH_RUNTIMES, *FETCHING, *others)
 
 
 def try_git(place):
@@ -176,7 +180,7 @@ def try_lowest(place):
     )
     place.install("--requirements", pins, built)
     browser = Step("ulpine check fusion.onnx --on browser", 0, "sound")
-    return place.failures(*ANYWHERE, *WITH_RUNTIMES, *WITH_A_DRIVER, *WITH_OLD_RELEASES, browser)
+    return place.failures(*ANYWHERE, *WITH_RUNTIMES, *WITH_A_DRIVER, *FETCHING, browser)
 
 
 def try_platforms(place):

@@ -46,7 +46,7 @@ def whole_faults(
         search.sweep(progress, windows, screen=len(windows) > 1)
     is_worse = influence.distance(outputs) > _WORSE * influence.distance(exposed) > _WORSE * COVER
     if (is_worse and not search.faults) or (differs and _rounds_to_bf16(bench, audit)):
-        search.sweep(progress, search.combs())
+        search.sweep(progress, search.combs(), screen=True)
     if state < Agreement.APART or search.faults or narrow:
         return narrow
     if search.barred:  # some outputs depend on nodes that are known to be wrong, or that cannot be recomputed

@@ -14,6 +14,7 @@ from ulpine import limits
 from ulpine.errors import UsageError
 from ulpine.graph.forecast import forecast
 from ulpine.graph.given import Given, fit_inputs, shape_text
+from ulpine.graph.meaning import require_meaning
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.sizes import Shape, Shapes, choose_shapes, new_tokens, past_tokens
 from ulpine.graph.uses import Use, table_rows, uses_of
@@ -39,7 +40,7 @@ def make_feed(
 ) -> tuple[dict[str, Value], tuple[str, ...]]:
     """A value for every input, and for each a phrase that says where it came from.
 
-    Raises `UsageError` if the feed, or what the graph would make of it, is past a limit.
+    Raises `UsageError` if the feed, or what the graph would make of it, is past a limit or has no meaning.
     """
     fitted = {} if given is None else fit_inputs(graph, given)
     known = {p.name: fitted[p.name].value.shape for p in graph.inputs if p.name in fitted and p.container is None}
@@ -57,7 +58,7 @@ def make_feed(
         form = f" {value.dtype.name}{shape_text(value.shape)}" if isinstance(value, np.ndarray) else ""
         feed[port.name] = value
         phrases.append(f"{port.name}{form}: {story}")
-    forecast(graph, feed)
+    require_meaning(graph, forecast(graph, feed))
     return feed, tuple(phrases)
 
 

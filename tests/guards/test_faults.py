@@ -135,3 +135,19 @@ def test_an_export_is_replaced_whole_or_not_at_all(failure, monkeypatch):
             write_files(Path(folder), {"a": b"new", "b": b"new"})
     assert {path: path.read_bytes() for path in Path("site").iterdir()} == before
     assert not Path("new").exists()
+
+
+def test_a_message_that_nobody_reads_does_not_turn_bad_usage_into_a_verdict(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as closed_pipe:
+        line = [sys.executable, "-m", "ulpine", "inspect", tmp_path / "missing.onnx"]
+        assert subprocess.run(line, stderr=closed_pipe).returncode == 2
+
+
+def test_a_check_without_a_console_keeps_its_verdict_and_its_report(tmp_path):
+    onnx.save(model("g (float[3] x) => (float[3] y) { y = Relu(x) }"), tmp_path / "m.onnx")
+    script = "import sys, ulpine.cli; sys.stdout = sys.stderr = None; ulpine.cli.main()"  # as under pythonw
+    line = [sys.executable, "-c", script, "check", "m.onnx", "--on", "numpy", "--json", "r.json"]
+    assert subprocess.run(line, cwd=tmp_path).returncode == 0
+    assert ulpine.Report.from_json((tmp_path / "r.json").read_bytes()).verdict == "sound"

@@ -11,7 +11,8 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
 import click
 
@@ -30,7 +31,9 @@ _CLOSED_PIPE = (errno.EPIPE, errno.EINVAL)  # the second is Windows's
 
 
 def prepare_streams() -> None:
-    """A name that the console's encoding lacks must not cost the report."""
+    """Neither a stream that was closed, nor a name that the console's encoding lacks, may cost the report."""
+    sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115 (for the life of the process)
+    sys.stderr = sys.stderr or Path(os.devnull).open("w")  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -55,9 +58,14 @@ def show(text: str | bytes) -> None:
     try:
         click.echo(text, file=None if has_colour() or isinstance(text, bytes) else sys.stdout)
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
+        _abandon(sys.stdout)
         if error.errno not in _CLOSED_PIPE:  # `| head` has read enough, which must not change the exit code
             raise UsageError(f"The output cannot be written ({error.strerror}); send it elsewhere.") from error
+
+
+def _abandon(stream: TextIO) -> None:
+    """Python would try the stream again as it exits, and then exit with a code of its own."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager
@@ -73,12 +81,20 @@ def failures_as_exits() -> Iterator[None]:
     except MemoryError:
         _fail(["Memory ran out, so there is no verdict; try smaller inputs."], INTERNAL_ERROR)
     except Exception:
-        traceback.print_exc()
+        _complain(traceback.format_exc().rstrip())
         _fail(["This is a bug in Ulpine, not a verdict; please report it with the text above."], INTERNAL_ERROR)
 
 
 def warn(*lines: str) -> None:
-    print("ulpine:", "\n".join(map(printable, lines)), file=sys.stderr)
+    _complain("ulpine: " + "\n".join(map(printable, lines)))
+
+
+def _complain(text: str) -> None:
+    """An error that escaped from here would exit 1, which is a verdict."""
+    try:
+        print(text, file=sys.stderr, flush=True)
+    except OSError:
+        _abandon(sys.stderr)
 
 
 def _fail(lines: list[str], code: int) -> NoReturn:

@@ -212,6 +212,8 @@ def test_which_files_are_models():
         ("zoo --jobs 0", "at least one"),
         ("zoo --inputs missing.npz", "no file missing.npz"),
         ("zoo --inputs zoo/good.onnx", "not a kind of tensor file"),
+        ("zoo --expected empty", "has no output_0.pb"),
+        ("zoo --shape x=large", "'large' is not a shape"),
         ("zoo --scheduler=", "address is empty"),
         ("zoo --html report --markdown report", "the same place"),
         ("zoo --html zoo/good.onnx", "is not a report"),

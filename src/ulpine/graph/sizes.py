@@ -62,14 +62,17 @@ def new_tokens(shapes: Mapping[str, Shape]) -> int:
     return next((shape[1] for shape in sequences), 1)
 
 
-def _read_request(ports: Mapping[str, Port], asked: Shapes) -> tuple[dict[str, Shape], dict[str, int]]:
+def parsed_shapes(asked: Shapes) -> dict[str, Shape]:
     if not isinstance(asked, Mapping):
         raise UsageError(f"`shapes` is {asked!r:.80}; give a dict such as {{'x': (1, 3, 224, 224)}}.")
+    return {key: _parse(request) for key, request in asked.items()}
+
+
+def _read_request(ports: Mapping[str, Port], asked: Shapes) -> tuple[dict[str, Shape], dict[str, int]]:
     axes = [axis for port in ports.values() for axis in port.shape or () if isinstance(axis, str)]
     shapes, symbols = {}, {}
-    for key, request in asked.items():
+    for key, shape in parsed_shapes(asked).items():
         name = next(iter(ports)) if not key and len(ports) == 1 else key
-        shape = _parse(request)
         if name in ports:
             if not fits(shape, ports[name]):
                 raise UsageError(

@@ -19,6 +19,7 @@ from ulpine.backends.spec import parse
 from ulpine.diagnose.findings import Result
 from ulpine.diagnose.options import Options, Progress
 from ulpine.errors import UsageError
+from ulpine.graph.sizes import parsed_shapes
 from ulpine.graph.tensors import read_tensors
 from ulpine.paths import user_path
 from ulpine.report.sweep import Sweep
@@ -33,7 +34,7 @@ from ulpine.version import __version__
 T = TypeVar("T")
 AnyPath: TypeAlias = str | os.PathLike[str]
 
-_TENSOR_ROLES = ("inputs", "expected")
+_TENSOR_ROLES = {"inputs": "input", "expected": "output"}
 _GIVEN_BY_JOB = ("on", "out", "progress", *_TENSOR_ROLES)
 _MOST_DEFAULT_JOBS = 4  # a check holds every tensor of its model, so memory runs out before cores do
 _GLANCE = 0.5  # seconds; Windows delivers Ctrl-C only between waits
@@ -85,15 +86,14 @@ def _settled(options: Mapping[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in arguments.kwargs.items() if name not in _GIVEN_BY_JOB}
     require_usable(settings["seed"], settings["timeout"], settings["repeat"])
     allow, show = sorted(allowed_kinds(settings["allow"])), listed(settings["show"])
-    return settings | {"shapes": dict(settings["shapes"] or {}), "allow": allow, "show": show}
+    return settings | {"shapes": parsed_shapes(settings["shapes"] or {}), "allow": allow, "show": show}
 
 
 def _tensor_files(role: str, path: object) -> Files:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"A sweep takes its {role} from a file, not from a {type(path).__name__}; save them as .npz.")
     files = Files.at(user_path(path))
-    if files.head.is_file():  # a damaged one is bad usage, not a failure of every model
-        read_tensors(files.head, role, ())
+    read_tensors(files.head, _TENSOR_ROLES[role], ())  # a damaged one is bad usage, not a failure of every model
     return files
 
 

@@ -56,7 +56,14 @@ def test_every_format_gives_the_same_tensor(name, save, tmp_path):
 
 def test_positional_keys_count_past_nine(tmp_path):
     np.savez(tmp_path / "x.npz", *range(12))
-    assert read_tensors(tmp_path / "x.npz", "input", []) == list(range(12))
+    model = graph(f"g ({', '.join(f'int64 x{index}' for index in range(12))}) => (int64 y) {{ y = Neg(x0) }}")
+    assert values(model, tmp_path / "x.npz") == {f"x{index}": index for index in range(12)}
+
+
+def test_inputs_that_are_called_as_numpy_would_are_matched_by_name(tmp_path):
+    np.savez(tmp_path / "x.npz", 0, 1)
+    model = graph("g (int64 arr_1, int64 arr_0) => (int64 y) { y = Sub(arr_1, arr_0) }")
+    assert values(model, tmp_path / "x.npz") == {"arr_0": 0, "arr_1": 1}
 
 
 @pytest.mark.parametrize("names", [("a", "b"), ("", ""), ("data_0", "data_1")])

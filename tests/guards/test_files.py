@@ -136,6 +136,25 @@ def test_nan_among_the_inputs_is_pointed_out(real):
     assert "144 of 144 are NaN" in result.inputs[0]
 
 
+def test_so_is_infinity(real):
+    (result,) = ulpine.check("m.onnx", real("numpy"), inputs=np.full_like(X, -np.inf)).results
+    assert result.inputs[0].endswith("144 of 144 are infinite")
+
+
+def test_an_opened_npz_of_unnamed_arrays_counts_as_its_file(real):
+    np.savez("x.npz", X)
+    with np.load("x.npz") as arrays:
+        (result,) = ulpine.check("m.onnx", real("numpy"), inputs=arrays).results
+    assert result.inputs == ("x float32[1, 3, 6, 8]: given",)
+
+
+def test_expected_outputs_without_their_inputs_are_pointed_out(real):
+    expected = np.einsum("nchw,mc->nmhw", X, W[:, :, 0, 0])
+    forgotten, given = (ulpine.check("m.onnx", real("numpy"), inputs=x, expected=expected) for x in (None, X))
+    assert (forgotten.verdict, given.verdict) == ("model-fault", "sound")
+    assert ["were made here" in str(report) for report in (forgotten, given)] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("argument", "words"),
     [
@@ -146,6 +165,7 @@ def test_nan_among_the_inputs_is_pointed_out(real):
         ({"out": True}, "not a path"),
         ({"shapes": (1, 3, 6, 8)}, "give a dict"),
         ({"allow": [16]}, "cannot be allowed"),
+        ({"inputs": {"x": None}}, "is None"),
         ({"inputs": "a\0b"}, "not a path"),
     ],
 )

@@ -31,6 +31,7 @@ _ONLY_NUMPY = (
     "No runtime and no GPU were found, so only Ulpine's own reference ran. "
     "Run `pip install onnxruntime`, or see `ulpine doctor --only devices`."
 )
+_MADE_INPUTS = "The inputs were made here. If the expected outputs come from others, give those with --inputs."
 
 
 def check(
@@ -137,6 +138,8 @@ def _prepare(model: ModelSource | Module, request: _Request) -> _Subject:
         graph = load_model(model)
         feed, phrases = make_feed(graph, request.inputs, request.shapes, seed)
         expected = {} if request.expected is None else fit_expected(graph, request.expected)
+        if expected and graph.inputs and request.inputs is None:
+            notes = (_MADE_INPUTS,)
     forward, backward = Piece(graph, feed), None
     if request.gradients:
         from ulpine.graph.backward import backward_pass

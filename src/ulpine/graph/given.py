@@ -75,6 +75,11 @@ def _match(given: Given, role: str, ports: Sequence[Port], others: Sequence[Port
         given = read_tensors(path, role, names)
 
     if isinstance(given, Mapping):
+        unnamed = [f"arr_{index}" for index in range(len(given))]  # as `numpy.savez` calls them
+        if set(given) == set(unnamed) and not set(given) <= set(names):
+            given = [given[key] for key in unnamed]
+
+    if isinstance(given, Mapping):
         unknown = [name for name in given if name not in names]
         if len(unknown) < len(given):
             unknown = [name for name in unknown if all(name != port.name for port in others)]
@@ -107,13 +112,20 @@ def _fit_input(port: Port, fitted: Fitted) -> Fitted:
             f"The input {port.name!r} has shape {shape_text(fitted.value.shape)}; "
             f"give it the shape that the model takes, {shape_text(port.shape or ())}."
         )
-    # A backend is right to make NaN of NaN, so `sound` says little of such inputs.
-    if arranged.value.dtype.kind == "f" and (count := np.count_nonzero(np.isnan(arranged.value))):
-        return Fitted(arranged.value, (*arranged.story, f"{count:,} of {arranged.value.size:,} are NaN"))
-    return arranged
+    return Fitted(arranged.value, (*arranged.story, *_not_finite(arranged.value)))
+
+
+def _not_finite(value: Array) -> list[str]:
+    """A backend is right to make NaN of such numbers, so `sound` says little of inputs that are full of them."""
+    if value.dtype.kind != "f" or np.isfinite(value).all():
+        return []
+    counts = {"NaN": np.count_nonzero(np.isnan(value)), "infinite": np.count_nonzero(np.isinf(value))}
+    return [f"{count:,} of {value.size:,} are {what}" for what, count in counts.items() if count]
 
 
 def _as_array(port: Port, fitted: Fitted, role: str) -> Fitted:
+    if fitted.value is None:
+        raise UsageError(f"The {role} {port.name!r} is None; pass a NumPy array.")
     try:
         value = np.asarray(fitted.value)
     except (ValueError, TypeError, RuntimeError) as error:

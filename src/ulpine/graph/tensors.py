@@ -128,8 +128,7 @@ def _read_numpy(path: Path) -> Tensors:
                 # Archives made by a Mac's Finder hold more than arrays.
                 if member.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
                     arrays[name.removesuffix(".npy")] = _read_array(member, path)
-    positional = [f"arr_{index}" for index in range(len(arrays))]
-    return [arrays[key] for key in positional] if set(arrays) == set(positional) else arrays
+    return arrays
 
 
 def _read_array(file: IO[bytes], path: Path) -> Array:

@@ -51,6 +51,22 @@ np.savez(outputs, **{port.name: np.array(port.type.tensor_type.elem_type) for po
     assert {name: int(value) for name, value in run.outputs[0].items()} == {"a": 1, "n": 7, "y": 9}
 
 
+@pytest.mark.parametrize(
+    ("declared", "written", "read"),
+    [
+        ("float", "np.array([0.1, 2, np.nan])", np.array([0.1, 2, np.nan], np.float32)),
+        ("int64", "np.array([1, -2, 3], np.int32)", np.array([1, -2, 3])),
+        ("bool", "np.array([1, 0, 1], np.uint8)", np.array([True, False, True])),
+        ("int64", "np.array([1, 2.5, 3])", np.array([1, 2.5, 3])),
+        ("uint8", "np.array([1, -1, 3], np.int8)", np.array([1, -1, 3], np.int8)),
+    ],
+)
+def test_an_output_is_read_as_its_declared_type_unless_that_hides_a_fault(opened, tmp_path, declared, written, read):
+    same = graph(f"g ({declared}[3] x) => ({declared}[3] y) {{ y = Identity(x) }}")
+    run = opened(program(tmp_path, PRELUDE + f"np.savez(outputs, y={written})")).run(same, {"x": X})
+    np.testing.assert_array_equal(run.outputs[0]["y"], read, strict=True)
+
+
 def test_narrow_types_travel_as_float32(opened, tmp_path):
     source = "x = np.load(inputs)['x']\nassert x.dtype == 'float32'\nnp.savez(outputs, y=x, z=x + 1e-3)"
     twice = graph("g (bfloat16[3] x) => (bfloat16[3] y, bfloat16[3] z) { y = Identity(x) z = Identity(x) }")

@@ -135,15 +135,16 @@ def _to_file(name: str, value: Value) -> Value:
 
 
 def _from_file(value: Value, declared: Any) -> Value:
+    """The file's type is the program's choice, and says nothing of the runtime: scripts often write 64 bits."""
     import numpy as np
-
-    from ulpine.backends.adapters.narrow import is_narrow
 
     if value.dtype.kind in "SU":
         return value.astype(str).astype(object)
-    if declared is not None and is_narrow(declared) and value.dtype.kind in "fiu":
-        narrowed = value.astype(declared)
-        # Rounding a value that the type cannot hold would hide what the program really computed.
-        if np.array_equal(narrowed.astype(np.float32), value, equal_nan=True):
-            return narrowed
-    return value.astype(value.dtype.newbyteorder("="), copy=False)
+    value = value.astype(value.dtype.newbyteorder("="), copy=False)
+    if declared is None or declared.kind == "O" or value.dtype == declared or value.dtype.kind not in "biuf":
+        return value
+    with np.errstate(all="ignore"):
+        converted = value.astype(declared)
+    # Any other rounding would hide what the program really computed, such as 2.5 for an integer.
+    is_storing = value.dtype.kind == declared.kind == "f"
+    return converted if is_storing or np.array_equal(converted, value, equal_nan=True) else value

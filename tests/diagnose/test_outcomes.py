@@ -186,15 +186,37 @@ def test_the_nodes_of_a_taken_branch_are_judged_one_by_one(real):
 
 
 def test_a_large_model_is_exposed_in_stages(real, monkeypatch):
-    monkeypatch.setattr("ulpine.diagnose.observe.STAGE_BYTES", 30_000)
+    monkeypatch.setattr("ulpine.diagnose.stages.STAGE_BYTES", 30_000)
     result = judge(convnet(), real("onnxruntime"))
     assert (result.verdict, result.judged, result.backend_runs > 4) == ("sound", 10, True)
     assert blamed(judge(convnet(), faulty(named("r2"), backends.one_element))) == [["r2"]]
 
 
+def test_sizes_that_depend_on_data_are_staged_once_they_are_seen(real, monkeypatch):
+    monkeypatch.setattr("ulpine.diagnose.stages.STAGE_BYTES", 100_000)
+    monkeypatch.setattr("ulpine.diagnose.stages.MOST_GUESSES", 2)
+    chain = " ".join(f"t{index + 1} = Neg(t{index})" for index in range(20))
+    text = f"""g (float[100] x) => (float[?,?] t20) {{
+        length = ReduceSum(x) count = Cast<to=7>(length) shape = Concat<axis=0>(count, count) t0 = Expand(one, shape)
+        {chain}
+    }}"""
+    held = []
+
+    class Weighing(backends.Sabotaged):
+        def run(self, piece, feed, repeat=1):
+            run = self.inner.run(piece, feed, repeat)
+            held.append(sum(value.nbytes for value in run.outputs[0].values()))
+            return run
+
+    feed = {"x": np.ones(100, np.float32)}
+    result = judge(graph(text, one=np.ones(1, np.float32)), Weighing(real("onnxruntime"), "", None), feed)
+    assert (result.verdict, result.judged) == ("sound", 24)
+    assert max(held) == 3 * 40_000
+
+
 def test_a_stage_keeps_its_weights_quantised(real, monkeypatch):
     """Given float weights between quantisers, ONNX Runtime would quantise them anew."""
-    monkeypatch.setattr("ulpine.diagnose.observe.STAGE_BYTES", 20_000)
+    monkeypatch.setattr("ulpine.diagnose.stages.STAGE_BYTES", 20_000)
     text = """g (uint8[1,24,9,9] x) => (uint8[1,24,7,7] y) {
         w = DequantizeLinear<axis=0>(codes, scales)
         a = DequantizeLinear(x, s, z)

@@ -15,6 +15,7 @@ from ulpine.diagnose.envelope import keep
 from ulpine.diagnose.findings import NodeResult, Place, Status
 from ulpine.diagnose.options import Progress
 from ulpine.diagnose.ruling import Comparison, Ruling, pairs
+from ulpine.diagnose.stages import page_out
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Piece, cut, static_names, upstream
 from ulpine.graph.evaluate import Typed, call_of, stored, typed
@@ -57,6 +58,10 @@ class Audit:
         """The model's outputs that depend on none of these nodes."""
         names = [port.name for port in self.graph.outputs]
         return {name for name in names if not nodes or upstream(self.graph, [name]).isdisjoint(nodes)}
+
+    def release(self, nodes: Iterable[Node]) -> None:
+        """Lets the system reclaim the memory of these nodes' tensors, for a caller that visits all nodes."""
+        page_out(self.values[name][0] for node in nodes for name in (*node.reads, *node.writes) if name in self.values)
 
     def call(self, node: Node) -> Call:
         return call_of(node, self.values)

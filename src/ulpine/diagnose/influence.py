@@ -110,6 +110,7 @@ def weak_formulas(bench: Bench, audit: Audit, influence: Influence, loss: float)
         rounded = result.status == "sound" and result.score and node not in audit.cleared and node not in audit.opaque
         if rounded and _weakness(bench, audit.call(node), audit.got(node)):
             by_operator.setdefault(node.op, []).append(node)
+        audit.release([node])
     major = [nodes for nodes in by_operator.values() if influence.of(nodes) >= _MAJOR * min(loss, 1)]
     if not major:
         return []

@@ -74,6 +74,7 @@ class Search:
             progress("testing groups of nodes", index, len(windows))
             if not (screen and self._passes_screen([node for node in window if node not in self.barred])):
                 self.exhaust(window)
+            self._audit.release(window)
 
     def exhaust(self, nodes: Sequence[Node]) -> None:
         """Takes failing groups out of `nodes` until the rest is right."""

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import math
-import mmap
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
-
-import numpy as np
 
 from ulpine.backends.protocol import Run
 from ulpine.diagnose.bench import Bench, Outputs
+from ulpine.diagnose.stages import is_sized, next_stage, page_out
 from ulpine.errors import BackendError, NoReferenceError
 from ulpine.graph.cut import Piece, cut, expose, static_names, upstream, with_dequantisers
 from ulpine.graph.evaluate import call_of, declared_step, typed
 from ulpine.graph.forecast import forecast
-from ulpine.graph.model import Graph, Port
+from ulpine.graph.model import Graph
 from ulpine.ops import prepare
 from ulpine.ops.node import Node
 from ulpine.ops.record import Value
 
-# A runtime holds all exposed tensors at once, so a model whose tensors exceed this is exposed a stage at a time.
-STAGE_BYTES = 2**27
-_WEIGHT_SHARE = 1 / 8  # weights count too, but less: the runtime has to hold all of them for the untouched run anyway
+_LOOK_AHEAD = 512  # nodes whose sizes are foreseen anew before a stage
+
+
+@dataclass(frozen=True)
+class _Stage:
+    nodes: Sequence[Node]
+    outputs: Outputs
+    following: Future[_Stage] | None
 
 
 class Observer:
@@ -36,8 +39,8 @@ class Observer:
         self._repeat = repeat
         self._known = {name: typed(value) for name, value in model.operands.items()}
         self._pool = ThreadPoolExecutor(1)
-        self._stages = [(nodes, self._pool.submit(self._expose, nodes)) for nodes in _stages(model)]
-        self._last = self._pool.submit(lambda: self._whole)
+        self._ports = forecast(model.graph, model.feed)
+        self._first = self._pool.submit(self._stage_from, 0)
 
     def __enter__(self) -> Observer:
         return self
@@ -49,15 +52,33 @@ class Observer:
         """Each node with the backend's outputs for it. Raises `BackendError` if the model does not run at all."""
         prepare(self._model.graph.nodes)
         seen = [self._model.graph.weights]
-        for nodes, future in self._stages:
+        future: Future[_Stage] | None = self._first
+        while future:
             for outputs in seen:
-                _page_out(outputs.values())
-            seen.append(future.result())
-            for node in nodes:
-                yield node, [seen[-1].get(name) for name in node.outputs]
+                page_out(outputs.values())
+            stage = future.result()
+            seen.append(stage.outputs)
+            for node in stage.nodes:
+                yield node, [stage.outputs.get(name) for name in node.outputs]
+            future = stage.following
 
     def untouched(self) -> Run | BackendError:
-        return self._last.result()
+        return self._pool.submit(lambda: self._whole).result()
+
+    def _stage_from(self, start: int) -> _Stage:
+        """Runs a stage, and orders what comes next: another one, or the untouched model."""
+        graph = self._model.graph
+        ahead = graph.nodes[start : start + _LOOK_AHEAD]
+        if start and not all(is_sized(self._ports.get(name)) for node in ahead for name in node.writes):
+            with suppress(BackendError):  # the tensors seen so far may settle sizes that depend on data
+                piece = self._cut(ahead)
+                self._ports.update(forecast(piece.graph, piece.feed))
+        nodes = next_stage(graph, start, self._ports, self._known)
+        outputs = self._expose(nodes)
+        if (end := start + len(nodes)) < len(graph.nodes):
+            return _Stage(nodes, outputs, self._pool.submit(self._stage_from, end))
+        self._pool.submit(lambda: self._whole)
+        return _Stage(nodes, outputs, None)
 
     @cached_property
     def _whole(self) -> Run | BackendError:
@@ -105,42 +126,3 @@ class Observer:
                 self._known.update(zip(node.outputs, declared_step(call_of(node, self._known)), strict=False))
         except NoReferenceError as error:
             raise BackendError(f"it did not deliver {missing[0]}") from error
-
-
-def _stages(model: Piece) -> list[Sequence[Node]]:
-    """The nodes in runs whose tensors, as far as they can be foreseen, fit into a stage."""
-    graph, ports = model.graph, forecast(model.graph, model.feed)
-    sizes = {name: value.nbytes for name, value in model.feed.items() if isinstance(value, np.ndarray)}
-    stages: list[list[Node]] = [[]]
-    total = 0.0
-    for node in graph.nodes:
-        if total > STAGE_BYTES:
-            stages.append([])
-            total = 0
-        stages[-1].append(node)
-        guess = max((sizes.get(name, 0) for name in node.reads), default=0)  # as large as what it is made from
-        sizes.update((name, _size(ports.get(name), guess)) for name in node.writes)
-        total += sum(sizes[name] for name in node.writes)
-        total += _WEIGHT_SHARE * sum(graph.weights[name].nbytes for name in node.reads if name in graph.weights)
-    return list(stages)
-
-
-def _size(port: Port | None, guess: int) -> int:
-    if port is None or port.dtype is None or port.shape is None:
-        return guess
-    sizes = [size for size in port.shape if isinstance(size, int)]
-    known = math.prod(sizes) * port.dtype.itemsize
-    return known if len(sizes) == len(port.shape) else max(known, guess)
-
-
-def _page_out(values: Iterable[Value]) -> None:
-    """Lets the system reclaim the memory of tensors that are mapped from a file. They can still be read."""
-    if hasattr(mmap, "MADV_DONTNEED"):  # Windows trims a process's mapped pages by itself
-        for mapping in filter(None, set(map(_mapping_of, values))):
-            mapping.madvise(mmap.MADV_DONTNEED)
-
-
-def _mapping_of(value: Value) -> mmap.mmap | None:
-    while isinstance(value, np.ndarray):
-        value = value.base
-    return value if isinstance(value, mmap.mmap) and memoryview(value).readonly else None  # else changes would be lost

@@ -102,6 +102,7 @@ def _origins(audit: Audit, among: set[Node]) -> Iterator[Node]:
     masks, any_other = [], False
     for node in sorted(among - audit.opaque, key=audit.graph.position.__getitem__):
         made = [value for value in audit.got(node) if _special(value) is not None]
+        audit.release([node])
         if not made or not node.reads or audit.results[node].status in ("wrong", "unjudged"):
             continue
         read = [value for name in node.reads if _special(value := audit.values[name][0]) is not None]

@@ -49,6 +49,7 @@ def test_each_backend_says_which_operators_it_lacks(inspected):
     assert "MatMul" not in lacking["wgpu"]
     text = inspected.text(width=200)
     assert "onnxruntime lacks example.Mystery\n" in text
+    assert "wgpu lacks example.Mystery, and runs Det, ai.onnx.ml.Binarizer on the CPU\n" in text
     assert "cannot recompute example.Mystery" in text
     assert "recomputes ai.onnx.ml.Binarizer by ONNX's own code" in text
 

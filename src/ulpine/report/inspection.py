@@ -17,7 +17,6 @@ from ulpine.report.page import Page, abridged, counted, first_few, joined, tenso
 _MOST_LINES = 10  # of a list; the JSON has them all
 _HEALTHY = "No weight is NaN, infinite, absurdly large or mere filler. Nothing was run."
 _UNHEALTHY = "Some weights look ruined; save or export them again, or go back to an earlier checkpoint."
-_WITHOUT = {"wgpu": "runs {} on the CPU"}
 
 
 @dataclass(frozen=True)
@@ -112,13 +111,21 @@ def _support(backends: Sequence[str], operators: Sequence[OperatorUse]) -> list[
     for backend in backends:
         if operators[0].supported[backend] is None:
             lines.append(f"{backend} did not say which operators it has")
-        elif missing := ", ".join(use.name for use in operators if not use.supported[backend]):
-            lines.append(f"{backend} {_WITHOUT.get(backend, 'lacks {}').format(missing)}")
+        elif missing := [use for use in operators if not use.supported[backend]]:
+            lines.append(f"{backend} {_gaps(backend, missing)}")
         else:
             able.append(backend)
     if able:
         lines.append(f"{joined(able)} {'has' if len(able) == 1 else 'have'} every operator")
     return lines
+
+
+def _gaps(backend: str, missing: Sequence[OperatorUse]) -> str:
+    """The engine hands what it lacks to the judge's references, where there is one."""
+    on_cpu = [use.name for use in missing if backend == "wgpu" and use.reference != "none"]
+    absent = [use.name for use in missing if use.name not in on_cpu]
+    phrases = {"lacks {}": absent, "runs {} on the CPU": on_cpu}
+    return ", and ".join(phrase.format(", ".join(names)) for phrase, names in phrases.items() if names)
 
 
 def _judging(operators: tuple[OperatorUse, ...]) -> list[str]:

@@ -245,3 +245,31 @@ def test_a_faulty_fusion_with_a_node_that_has_a_choice_is_not_passed(real):
     assert judge(model, real("onnxruntime")).verdict == "sound"
     result = judge(model, faulty(fused("t", "r"), backends.scaled))
     assert (result.verdict, blamed(result, "undecided")) == ("undecided", [["r"]])
+
+
+def masked_blocks(dtype):
+    """Fifty-four nodes, so that every long window passes several norms and comparisons."""
+
+    def block(i):
+        return f"""m{i} = MatMul(x{i}, w{i})
+            a{i} = Add(m{i}, bias)
+            g{i} = Greater(x0, zero)
+            t{i} = Where(g{i}, a{i}, zero)
+            s{i} = Add(x{i}, t{i})
+            x{i + 1} = LayerNormalization(s{i}, ones)"""
+
+    kind = {np.float32: "float", np.float16: "float16"}[dtype]
+    weights = {f"w{i}": normal(24, 24, seed=i, dtype=dtype) / 5 for i in range(9)}
+    weights |= {"bias": normal(24, dtype=dtype), "zero": dtype(0), "ones": np.ones(24, dtype)}
+    return graph(f"g ({kind}[20,24] x0) => ({kind}[20,24] x9) {{ {' '.join(map(block, range(9)))} }}", **weights)
+
+
+@pytest.mark.parametrize("group", [["m8", "a8"], ["m4", "a4", "g4", "t4"]])
+def test_a_faulty_fusion_that_long_windows_drown_is_found_in_float16(group):
+    backend = faulty(fused(*group), editing(lambda y: y * np.float32(1.04)))
+    assert blamed(judge(masked_blocks(np.float16), backend)) == [group]
+
+
+def test_a_comparison_in_one_short_window_does_not_blunt_the_others():
+    backend = faulty(fused("t5", "s5"), editing(lambda y: BFLOAT16.round(y * np.float32(1.15))), narrow_step(BFLOAT16))
+    assert blamed(judge(masked_blocks(np.float32), backend)) == [["t5", "s5"]]

@@ -18,6 +18,7 @@ from ulpine.graph.evaluate import Step, Typed, declared_step, evaluate, stored
 from ulpine.numerics.compare import distance, finite_part, pooled
 from ulpine.numerics.formats import BFLOAT16, FLOAT32, Array, DType, format_of, is_float
 from ulpine.ops import compute
+from ulpine.ops.node import Node
 from ulpine.ops.record import Call, Result, Value
 
 # Noise comes in pairs of opposite sign, so that a value near a step (Floor, a quantiser) crosses it in one of the two.
@@ -58,15 +59,21 @@ class Envelope:
         self._seed = seed
         self._static = static_names(piece.graph)
         self._dtypes: dict[str, DType | None] = {}
-        self.has_steps = False  # some node can turn a rounding error into a jump; known once `exact` is
+        self._steps: set[Node] = set()
         self._reruns: list[Mapping[str, Value]] = []
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether some node can turn a rounding error into a jump. It is known once `exact` is."""
+        return bool(self._steps)
 
     @cached_property
     def exact(self) -> Mapping[str, Value]:
         def step(call: Call) -> list[Typed]:
             results = compute(call)
             kept = [keep(call, result, self._static) for result in results]
-            self.has_steps |= _is_step(call, results)
+            if _is_step(call, results):
+                self._steps.add(call.node)
             self._dtypes.update(zip(call.node.outputs, (dtype for _, dtype in kept), strict=False))
             return kept
 
@@ -148,9 +155,10 @@ class Envelope:
         return np.asarray(bound)
 
     def _is_short_and_coarse(self, name: str, dtype: DType) -> bool:
-        if self.has_steps or BFLOAT16 not in (self._arithmetic.storage, format_of(dtype)):
+        if BFLOAT16 not in (self._arithmetic.storage, format_of(dtype)):
             return False
-        return 0 < len(upstream(self._piece.graph, [name], stop=self._static)) <= _SHORT
+        nodes = upstream(self._piece.graph, [name], stop=self._static)
+        return 0 < len(nodes) <= _SHORT and not any(node in self._steps or node.has_bodies for node in nodes)
 
     def _last_rounding(self, got: Array, exact: Array, dtype: DType) -> Array:
         formats = {format_of(dtype), self._arithmetic.storage, format_of(got.dtype) if is_float(got.dtype) else None}

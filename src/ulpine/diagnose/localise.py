@@ -24,8 +24,9 @@ from ulpine.ops.node import Node
 # window would carry more rounding, and drown a small fault.
 _WINDOW = 32
 # Even that drowns a fault where each node rounds to a few bits, or where a later node adds far larger values. Short
-# windows are then tried, many to a run: with gaps between them they stand apart, like the teeth of a comb.
-_TOOTH, _PITCH, _TEETH = 3, 5, 12
+# windows are then tried, many to a run: with gaps between them they stand apart, like the teeth of a comb. A tooth
+# holds the longest fusion that is common: a product, its bias, a residual and an activation.
+_TOOTH, _PITCH, _TEETH = 4, 6, 12
 
 
 class Search:

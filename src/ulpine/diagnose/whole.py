@@ -44,8 +44,7 @@ def whole_faults(
     windows = search.windows()
     if state > Agreement.SAME or (differs and len(windows) == 1):  # one window costs one run
         search.sweep(progress, windows, screen=len(windows) > 1)
-    is_worse = influence.distance(outputs) > _WORSE * influence.distance(exposed) > _WORSE * COVER
-    if (is_worse and not search.faults) or (differs and _rounds_to_bf16(bench, audit)):
+    if (not search.faults and _is_worse(audit, influence, outputs)) or (differs and _rounds_to_bf16(bench, audit)):
         search.sweep(progress, search.combs(), screen=True)
     if state < Agreement.APART or search.faults or narrow:
         return narrow
@@ -100,6 +99,14 @@ def _doubts_behind_choices(bench: Bench, audit: Audit, search: Search, outputs: 
         f"fault, or makes another choice where ONNX leaves the result of {nodes[0].op} open"
     )
     return [Fault("undecided", "ambiguous", nodes, cause, describe(ruling))]
+
+
+def _is_worse(audit: Audit, influence: Influence, outputs: Outputs) -> bool:
+    """Whether the untouched outputs are far from float64, and much further than the exposed ones."""
+    usual = influence.distance(audit.exposed)
+    if audit.draws and usual <= COVER:  # other draws are always further off, so only coarse rounding calls for a search
+        return False
+    return influence.distance(outputs) > _WORSE * max(usual, COVER)
 
 
 def _rounds_to_bf16(bench: Bench, audit: Audit) -> bool:

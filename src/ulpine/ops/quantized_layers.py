@@ -12,6 +12,7 @@ from ulpine.numerics.formats import Array
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops import compute
 from ulpine.ops.arguments import declared, error_of
+from ulpine.ops.node import Node
 from ulpine.ops.quantize import quantized, real, scales
 from ulpine.ops.record import Call, Case, Errors, Result, operator
 from ulpine.ops.samples import size as between
@@ -23,10 +24,15 @@ _MICROSOFT = "com.microsoft"
 _ROUNDINGS = 3
 
 
+def float_node(node: Node) -> Node:
+    """The standard operator that a QLinear one applies."""
+    attrs = {"axis": -1, **node.attrs} if node.op == "QLinearSoftmax" else node.attrs  # whichever opset it follows
+    return replace(node, op=node.op.removeprefix("QLinear"), domain="", opset=attrs.get("opset", 19), attrs=attrs)
+
+
 def _layer(call: Call, inputs: Sequence[int], output: int) -> Result:
     """`inputs` are where the codes stand, each before its scale and zero point. `output` is where their scale does."""
-    node = replace(call.node, op=call.node.op.removeprefix("QLinear"), domain="", opset=call.attr("opset", 19))
-    channels_last = bool(call.attr("channels_last"))
+    node, channels_last = float_node(call.node), bool(call.attr("channels_last"))
 
     def apply(operands: Sequence[Array]) -> Result:
         return compute(Call(node, list(map(to_front, operands)), [np.dtype(np.float32)] * len(operands)))[0]
@@ -84,7 +90,8 @@ def _softmax_cases(rng: Rng) -> Iterator[Case]:
     for opset, case in zip((11, 13), _cases(1, rng), strict=True):
         x = np.asarray(case.inputs[0])
         output = [np.array(1 / 256, np.float32), np.array(np.iinfo(x.dtype).min, x.dtype)]
-        yield replace(case, inputs=[*case.inputs[:3], *output], attrs={"axis": some_axis(rng, 4), "opset": opset})
+        for axis in ({"axis": some_axis(rng, 4)}, {}):
+            yield replace(case, inputs=[*case.inputs[:3], *output], attrs={**axis, "opset": opset})
 
 
 @operator("QLinearSoftmax", domain=_MICROSOFT, cases=_softmax_cases)

@@ -13,6 +13,7 @@ from ulpine.engine.lowering.products import matmul
 from ulpine.engine.lowering.quantization import centred, code, dynamic_quantize_linear, integer_product, parameter
 from ulpine.engine.lowering.rule import MICROSOFT, RULES, Op, rule
 from ulpine.numerics.formats import DType
+from ulpine.ops.quantized_layers import float_node
 
 
 def _quantized(op: Op, x: Tensor, scale: int, dtype: DType) -> Tensor:
@@ -30,7 +31,7 @@ def _layer(op: Op, inputs: Sequence[int], output: int) -> Tensor:
         x = pointwise(lambda value, scale: value.to("f32") * scale, steps, parameter(op, index + 1), dtype=FLOAT)
         return build.transpose(x, (0, rank - 1, *range(1, rank - 1))) if op.attr("channels_last") else x
 
-    node = replace(op.node, op=op.node.op.removeprefix("QLinear"), domain="", opset=op.attr("opset", 19))
+    node = float_node(op.node)
     y = RULES["", node.op](replace(op, node=node, operands=list(map(real, inputs))))
     assert isinstance(y, Tensor)
     y = build.transpose(y, (0, *range(2, rank), 1)) if op.attr("channels_last") else y

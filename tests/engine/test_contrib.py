@@ -85,3 +85,11 @@ def test_four_bit_weights_take_four_bits_each_on_the_device():
     engine = Engine(graph)
     assert list(misses(graph, feed, engine.run(feed))) == []
     assert max(buffer.nbytes for buffer in engine.plans()[0].buffers if buffer.contents is not None) == 96 * 12 // 2
+
+
+def test_padding_whose_window_holds_no_key_gets_no_nan():
+    """Any value is permitted there, but a NaN would reach the model's outputs and be laid on the model."""
+    graph, feed = one_node("GroupQueryAttention", Case(grouped(5, 0, [5, 2]), {**HEADS, "local_window_size": 1}))
+    outputs = run_on_gpu(graph, feed)
+    assert list(misses(graph, feed, outputs)) == []
+    assert all(np.isfinite(value).all() for value in outputs.values())

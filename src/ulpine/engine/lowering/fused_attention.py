@@ -180,7 +180,8 @@ def group_query_attention(op: Op) -> list[Tensor]:
     sinks = op.optional(11) or (build.full((q.shape[1],), FLOAT, 0) if op.attr("smooth_softmax") == 1 else None)
     bias = _grouped_bias(op, pasts, lengths, keys, sinks)
     k, v = (_lengthened(build.narrow(cache, 2, 0, keys), bias.shape[3]) for cache in caches)
-    y = attend(op, q, k, v, bias, may_hide_all=bool(op.optional(10))).y
+    window_in_padding = first_prompt and op.attr("local_window_size", -1) >= 0
+    y = attend(op, q, k, v, bias, may_hide_all=bool(op.optional(10)) or window_in_padding).y
     return [merged_heads(y), *caches]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +17,7 @@ from ulpine.ops.samples import pick
 from ulpine.ops.samples import size as between
 from ulpine.ops.specimens import Rng, filled
 from ulpine.ops.summation import matmul
-from ulpine.ops.term import Bound, Term, both, constant, operand, optional_operand
+from ulpine.ops.term import Bound, Term, both, constant, in_blocks, operand, optional_operand
 
 # Weights are dequantised this many at a time: a language model's largest matrix would take gigabytes in float64.
 _AT_ONCE = 1 << 22
@@ -102,20 +102,11 @@ def matmul_nbits(call: Call) -> Result:
     a, bias, width = _activations(call), optional_operand(call, 5), call.attr("N")
     if call.values[1].size == 0:  # an omitted projection
         return Result(np.zeros((*a.value.shape[:-1], width)) + (0 if bias is None else bias.value))
-    step = max(_AT_ONCE // call.attr("K"), 1)
 
     def product(columns: slice) -> Term:
         return matmul(a, _weights(call, columns), None if bias is None else bias.moved(lambda x: x[columns]))
 
-    def joined(take: Callable[[Term], Bound]) -> Array:
-        parts = (product(slice(first, first + step)) for first in range(0, width, step))
-        return np.concatenate([np.broadcast_to(take(part), part.value.shape) for part in parts], -1)
-
-    return Result(
-        joined(lambda part: part.value),
-        lambda rounding: joined(lambda part: part.bound(rounding, ())),
-        lambda errors: joined(lambda part: part.bound(None, errors)),
-    )
+    return in_blocks(product, width, step=max(_AT_ONCE // call.attr("K"), 1))
 
 
 def _bnb4_cases(rng: Rng) -> Iterator[Case]:

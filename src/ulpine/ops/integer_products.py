@@ -194,9 +194,8 @@ def dynamic_factors(source: Term) -> tuple[Term, Term]:
         # A zero point that tips the other way cancels out, except in codes that saturate.
         return both(codes.allowance(rounding), np.where(codes.value % 255 == 0, zero.allowance(rounding), 0))
 
-    return hidden(codes.value.astype(np.float64) - zero.value, codes, flips), hidden(
-        scale.value, scale, scale.allowance
-    )
+    steps = hidden(codes.value.astype(np.float64) - zero.value, codes, flips)
+    return steps, hidden(scale.value, scale, scale.allowance)
 
 
 def _dynamic_cases(rng: Rng) -> Iterator[Case]:

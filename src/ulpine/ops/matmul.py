@@ -16,7 +16,7 @@ from ulpine.ops.arguments import in_range
 from ulpine.ops.record import Call, Case, Result, operator
 from ulpine.ops.samples import FLOATS, normal, pick, size, sizes
 from ulpine.ops.summation import matmul, products
-from ulpine.ops.term import Bound, Term, concatenated, operand, optional_operand
+from ulpine.ops.term import Term, concatenated, in_blocks, operand, optional_operand
 
 VAST = 2**24  # elements
 
@@ -50,18 +50,7 @@ def _by_columns(call: Call, product: Callable[[slice], Term]) -> Result:
     matrix = _oriented(call, 1)(call.values[1])
     if matrix.size <= VAST:
         return product(slice(None)).result()
-    step = max(VAST // 16 // len(matrix), 1)
-    blocks = [slice(start, start + step) for start in range(0, matrix.shape[-1], step)]
-
-    def joined(part: Callable[[Term], Bound]) -> Array:
-        parts = (np.broadcast_to(part(term), term.value.shape) for term in map(product, blocks))
-        return np.concatenate(list(parts), -1)
-
-    return Result(
-        joined(lambda term: term.value),
-        slack=lambda rounding: joined(lambda term: term.bound(rounding, ())),
-        spread=lambda errors: joined(lambda term: term.bound(None, errors)),
-    )
+    return in_blocks(product, matrix.shape[-1], step=max(VAST // 16 // len(matrix), 1))
 
 
 def scaled_matmul(a: Term, b: Term, alpha: float, bias: Term | None = None) -> Term:

@@ -200,3 +200,17 @@ def joined(terms: Sequence[Term], join: Callable[[Sequence[Array]], Array]) -> T
 
 def concatenated(terms: Sequence[Term], axis: int) -> Term:
     return joined(terms, lambda parts: np.concatenate(parts, axis))
+
+
+def in_blocks(columns: Callable[[slice], Term], width: int, step: int) -> Result:
+    """A result whose last axis is made `step` columns at a time, so that no more than their formula is ever held."""
+
+    def whole(take: Callable[[Term], Bound]) -> Array:
+        blocks = (columns(slice(first, first + step)) for first in range(0, width, step))
+        return np.concatenate([np.broadcast_to(take(block), block.value.shape) for block in blocks], -1)
+
+    return Result(
+        whole(lambda block: block.value),
+        slack=lambda rounding: whole(lambda block: block.bound(rounding, ())),
+        spread=lambda errors: whole(lambda block: block.bound(None, errors)),
+    )

@@ -21,13 +21,14 @@ MOST_GUESSES = 100  # tensors of unknown size in a stage
 def next_stage(graph: Graph, start: int, ports: Mapping[str, Port], seen: Mapping[str, Typed]) -> Sequence[Node]:
     """The nodes from `start` on whose tensors fit into a stage, by the sizes foreseen in `ports`."""
     sizes: dict[str, int] = {}
+    room = STAGE_BYTES if start else STAGE_BYTES // 4  # nothing can be judged before the first stage has run
     total, guesses = 0.0, 0
 
     def size_of(name: str) -> int:
         return sizes.get(name) or (getattr(seen[name][0], "nbytes", 0) if name in seen else 0)
 
     for index in range(start, len(graph.nodes)):
-        if total > STAGE_BYTES or guesses >= MOST_GUESSES:
+        if total > room or guesses >= MOST_GUESSES:
             return graph.nodes[start:index]
         node = graph.nodes[index]
         total += _WEIGHT_SHARE * sum(size_of(name) for name in node.reads if name in graph.weights)

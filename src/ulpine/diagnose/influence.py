@@ -153,6 +153,11 @@ def _weakness(bench: Bench, call: Call, got: list[object]) -> Ruling | None:
 
 def amplification(audit: Audit, loss: float) -> str:
     """Says that the model itself magnifies rounding, and where most."""
+    if loss == np.inf:
+        return (
+            "The outputs are finite where float64 gives NaN or infinity, or the other way round. Each node is right on "
+            "its own operands, so look for such values in the inputs and weights."
+        )
     reached: dict[Node, float] = {}  # the largest error so far on any path to a node; a huge mask value may hide it
     steps = []
     for node, result in audit.results.items():

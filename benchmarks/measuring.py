@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import compileall
 import os
+import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,19 +53,28 @@ def run(command: Command, folder: Path, exits: Collection[int] = (0,)) -> Cost:
     """Runs the command in the folder, and raises if it ends with a code that is not among `exits`."""
     environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
     with tempfile.TemporaryFile("w+", encoding="utf-8") as log:
-        start, cpu_start, peak = time.perf_counter(), _cpu_of_children(), 0
-        process = psutil.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_info().rss for p in (process, *process.children(recursive=True))))
-            with suppress(psutil.TimeoutExpired):
-                process.wait(0.05)
-        seconds = time.perf_counter() - start
+        start, cpu_start, ended = time.perf_counter(), _cpu_of_children(), threading.Event()
+        process = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log)
+        with ThreadPoolExecutor(1) as watcher:
+            peak = watcher.submit(_peak_memory, psutil.Process(process.pid), ended)
+            try:
+                process.wait()
+                seconds = time.perf_counter() - start
+            finally:
+                ended.set()
         log.seek(0)
         output = log.read()
     if process.returncode not in exits:
         raise RuntimeError(f"{process.args} exited with {process.returncode}:\n{output[-2000:]}")
-    return Cost(seconds, _cpu_of_children() - cpu_start, peak / 2**20, output)
+    return Cost(seconds, _cpu_of_children() - cpu_start, peak.result() / 2**20, output)
+
+
+def _peak_memory(head: psutil.Process, ended: threading.Event) -> int:
+    peak = 0
+    while not ended.wait(0.05):
+        with suppress(psutil.Error):
+            peak = max(peak, sum(process.memory_info().rss for process in (head, *head.children(recursive=True))))
+    return peak
 
 
 def _cpu_of_children() -> float:

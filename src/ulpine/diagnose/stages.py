@@ -21,7 +21,9 @@ MOST_GUESSES = 100  # tensors of unknown size in a stage
 def next_stage(graph: Graph, start: int, ports: Mapping[str, Port], seen: Mapping[str, Typed]) -> Sequence[Node]:
     """The nodes from `start` on whose tensors fit into a stage, by the sizes foreseen in `ports`."""
     sizes: dict[str, int] = {}
-    room = STAGE_BYTES if start else STAGE_BYTES // 4  # nothing can be judged before the first stage has run
+    # Nothing can be judged before the first stage has run, so it does not wait for heavy weights to be built.
+    is_short = not start and sum(weight.nbytes for weight in graph.weights.values()) > STAGE_BYTES / 4
+    room = STAGE_BYTES / 4 if is_short else STAGE_BYTES
     total, guesses = 0.0, 0
 
     def size_of(name: str) -> int:

@@ -9,10 +9,10 @@ from onnx import numpy_helper
 
 from tests.backends.support import RELU, assert_same
 from tests.support.graphs import graph, normal
-from ulpine.backends.adapters.narrow import packed, packed_size, unpacked
 from ulpine.graph.cut import expose
 from ulpine.graph.model import Port
 from ulpine.graph.save import WeightStore, save, with_typed_outputs
+from ulpine.numerics.narrow import packed, packed_size, unpacked
 
 WEIGHTS = {
     "small": normal(3),

@@ -228,6 +228,14 @@ def test_a_stage_keeps_its_weights_quantised(real, monkeypatch):
     assert judge(model, real("onnxruntime")).verdict == "sound"
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_complex_tensor_is_judged_by_both_its_parts():
+    model = graph("g (complex64[2] x) => (complex64[2] y) { [i] y = Identity(x) }")
+    conjugating = faulty(named("i"), lambda compute, operands: compute(operands).conj())
+    result = judge(model, conjugating, {"x": np.array([3 + 4j, 1], np.complex64)})
+    assert (blamed(result), result.outputs[0].max_abs, result.outputs[0].high) == ([["i"]], 8, 5)
+
+
 def test_sequences_are_judged(real):
     model = around("parts = SplitToSequence<axis=1>(a)\n b = ConcatFromSequence<axis=1>(parts)")
     for spec in ("numpy", "onnxruntime"):

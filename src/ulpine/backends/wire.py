@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ulpine.backends.adapters.narrow import is_narrow, narrow_type
+from ulpine.numerics.narrow import is_narrow, narrow_type
 
 _INLINE_BYTES = 2**20  # of one message; a file would cost the many small runs more than the copy does
 _ALIGNMENT = 64

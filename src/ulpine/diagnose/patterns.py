@@ -52,7 +52,7 @@ def location(comparison: Comparison) -> tuple[str, str] | None:
 
 def content(comparison: Comparison) -> tuple[str, str] | None:
     """A name for a rule that gives every wrong element's value, and the same in words."""
-    if comparison.got.dtype.kind in "OUS":
+    if comparison.got.dtype.kind in "OUSc":
         return None
     bad = comparison.shares > 1
     got, exact = comparison.got[bad].astype(np.float64), comparison.exact[bad].astype(np.float64)

@@ -13,8 +13,8 @@ from ulpine.diagnose.ruling import Ruling
 from ulpine.graph.cut import Piece
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.proto import claim
-from ulpine.graph.tensors import is_narrow
 from ulpine.numerics.formats import Array, DType
+from ulpine.numerics.narrow import is_narrow
 from ulpine.ops.node import Node
 from ulpine.ops.record import Value
 

@@ -33,7 +33,7 @@ def output_results(outputs: Outputs, exact: Outputs, expected: Outputs) -> Itera
 
 def _output_result(name: str, got: Array, exact: Array | None, expected: Array | None) -> OutputResult:
     is_text = got.dtype.kind in "OUS"
-    numbers = np.zeros(got.shape) if is_text else got.astype(np.float64)
+    numbers = np.zeros(got.shape) if is_text else (np.abs(got) if got.dtype.kind == "c" else got).astype(np.float64)
     nan, infinite, finite = int(np.isnan(numbers).sum()), int(np.isinf(numbers).sum()), numbers[np.isfinite(numbers)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size and not is_text else (None, None)
     result = OutputResult(name, got.shape, got.dtype.name, low, high, nan, infinite, finite.size, None, None, None)

@@ -15,8 +15,8 @@ from ulpine import limits
 from ulpine.errors import UsageError
 from ulpine.graph.files import is_lfs_pointer
 from ulpine.graph.parts import inner_tensors
-from ulpine.graph.tensors import is_narrow
 from ulpine.numerics.formats import Array
+from ulpine.numerics.narrow import is_narrow
 
 
 def is_external(tensor: onnx.TensorProto) -> bool:

@@ -11,8 +11,9 @@ import numpy as np
 
 from ulpine.errors import UsageError
 from ulpine.graph.model import Graph, Port
-from ulpine.graph.tensors import is_narrow, read_tensors
+from ulpine.graph.tensors import read_tensors
 from ulpine.numerics.formats import Array, DType, is_float
+from ulpine.numerics.narrow import is_narrow
 from ulpine.ops.record import Value
 from ulpine.paths import user_path
 

@@ -16,7 +16,8 @@ from onnx import numpy_helper
 from ulpine import limits
 from ulpine.errors import UsageError
 from ulpine.graph.files import first_line, require_file, require_modest, starts_with
-from ulpine.numerics.formats import Array, DType
+from ulpine.numerics.formats import Array
+from ulpine.numerics.narrow import is_narrow
 
 # By name, or by position.
 Tensors: TypeAlias = dict[str, Array] | list[Array]
@@ -78,11 +79,6 @@ def portable(value: Array) -> Array:
     if value.dtype.kind == "O":
         return value.astype(str)
     return value.astype(np.float32) if is_narrow(value.dtype) else value
-
-
-def is_narrow(dtype: DType) -> bool:
-    """Whether the type comes from ml_dtypes."""
-    return dtype.type.__module__ == "ml_dtypes"
 
 
 def _require_sound_archive(path: Path) -> None:

@@ -27,7 +27,8 @@ def distance(got: Array, exact: Array, largest: float = np.inf) -> Array:
         if exact.dtype.kind in "OUS" or not unequal.any():
             return unequal.astype(np.float64)
         # Distinct 64-bit integers may be equal as floats.
-        return np.asarray(np.maximum(np.abs(got.astype(np.float64) - exact.astype(np.float64)), unequal))
+        wide = np.complex128 if "c" in (got.dtype.kind, exact.dtype.kind) else np.float64
+        return np.asarray(np.maximum(np.abs(got.astype(wide) - exact.astype(wide)), unequal))
     with np.errstate(invalid="ignore", over="ignore"):
         gap = np.asarray(np.subtract(got, exact, dtype=np.float64))
         np.abs(gap, out=gap)
@@ -79,6 +80,7 @@ def magnitude(x: Array) -> float:
     """The largest finite magnitude, or 0 if there is none."""
     if not x.size or x.dtype.kind in "OUS":
         return 0.0
+    x = np.abs(x) if x.dtype.kind == "c" else x
     x = x if x.dtype.kind in "iu" or x.dtype in (np.float32, np.float64) else x.astype(np.float32)
     top = max(-float(x.min()), float(x.max()))
     return top if np.isfinite(top) else worst(np.abs(x[np.isfinite(x)]))

@@ -125,7 +125,7 @@ def _to_file(name: str, value: Value) -> Value:
     """A .npy file holds strings as Unicode, and the types that NumPy lacks as float32, which holds them exactly."""
     import numpy as np
 
-    from ulpine.backends.adapters.narrow import is_narrow
+    from ulpine.numerics.narrow import is_narrow
 
     if not isinstance(value, np.ndarray):
         raise BackendError(f"the input {name!r} is not a tensor, and a .npz file holds nothing else")

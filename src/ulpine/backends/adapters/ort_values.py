@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnxruntime as ort
 
-from ulpine.backends.adapters.narrow import narrow_type, packed, packed_size, unpacked
+from ulpine.numerics.narrow import narrow_type, packed, packed_size, unpacked
 
 if TYPE_CHECKING:
     from ulpine.ops.record import Value

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import openvino as ov
 
-from ulpine.backends.adapters.narrow import is_narrow, narrow_type, packed, unpacked
+from ulpine.numerics.narrow import is_narrow, narrow_type, packed, unpacked
 
 if TYPE_CHECKING:
     from ulpine.numerics.formats import Array

@@ -151,7 +151,7 @@ def array_of(value: Any) -> Any:
     """A tensor, or a list of them, for NumPy. On the CPU the two share their memory."""
     import torch
 
-    from ulpine.backends.adapters.narrow import narrow_type
+    from ulpine.numerics.narrow import narrow_type
 
     if isinstance(value, list):
         return [array_of(element) for element in value]

@@ -172,14 +172,19 @@ def test_nothing_is_reused_from_a_runtime_without_a_version(backend, monkeypatch
     assert swept().reused == 0
 
 
-def test_a_crash_is_tried_again(backend, monkeypatch):
-    def crash(*_):
-        raise CrashError("planted crash")
+@pytest.mark.parametrize("spared", [[], ["y"]], ids=["every run", "the runs that expose a tensor"])
+def test_a_crash_is_tried_again(backend, monkeypatch, spared):
+    run = backend.run
+
+    def crash(graph, *rest):
+        if [port.name for port in graph.outputs] != spared:
+            raise CrashError("planted crash")
+        return run(graph, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(backend, "run", crash)
-        assert swept().verdict == "undecided"
-    assert swept().verdict == "wrong"
+        assert verdicts(swept())["good"] == "undecided"
+    assert verdicts(swept()) == {"cut": "undecided", "faulty": "wrong", "good": "sound", "apart": "sound"}
 
 
 def test_a_model_that_changes_during_its_check_is_not_recorded(backend, monkeypatch):

@@ -61,12 +61,12 @@ class Ledger:
         return replace(result, notes=(*result.notes, _REUSED))
 
     def record(self, result: Result, backend: str, fingerprint: str) -> None:
-        """A crash or a hang may not happen again, and a runtime with no version may change unseen: neither is kept."""
+        """A gap may come from a passing crash, and a runtime with no version may change unseen: neither stays."""
         with writing(self._folder):
             for stale in self._folder.glob(self._path(result.model, backend, "*").name):
                 stale.unlink(missing_ok=True)
-            has_failed = any(finding.kind == "backend" for finding in result.findings)
-            if has_failed or result.identity is None or not result.identity.version:
+            has_gaps = any(finding.verdict == "undecided" for finding in result.findings)
+            if has_gaps or result.identity is None or not result.identity.version:
                 return
             self._folder.mkdir(parents=True, exist_ok=True)
         with replacing(self._path(result.model, backend, fingerprint)) as file:

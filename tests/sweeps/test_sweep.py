@@ -166,6 +166,14 @@ def test_a_result_is_reused_only_while_nothing_has_changed(backend, monkeypatch,
     assert len(list(Path("out/sweep").iterdir())) == 3
 
 
+def test_nothing_is_reused_from_another_processor(monkeypatch):
+    """As when a CI cache brings the folder to a machine on which 8-bit products saturate."""
+    assert [ulpine.sweep("zoo/deep", "numpy", out="out", jobs=1).reused for _ in range(2)] == [0, 1]
+    found = np.show_config("dicts")["SIMD Extensions"].get("found") or pytest.skip("no instruction set is optional")
+    monkeypatch.setenv("NPY_DISABLE_CPU_FEATURES", found[-1])
+    assert ulpine.sweep("zoo/deep", "numpy", out="out", jobs=1).reused == 0
+
+
 def test_nothing_is_reused_from_a_runtime_without_a_version(backend, monkeypatch):
     newer(backend, monkeypatch, version="")
     swept()

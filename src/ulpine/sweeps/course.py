@@ -24,7 +24,7 @@ from ulpine.graph.tensors import read_tensors
 from ulpine.paths import user_path
 from ulpine.report.sweep import Sweep
 from ulpine.sweeps.cluster import CLUSTER_LOST, ClusterPool
-from ulpine.sweeps.jobs import Answer, Job, identify, perform, reason, unchecked
+from ulpine.sweeps.jobs import Answer, Job, identify, perform, processor, reason, unchecked
 from ulpine.sweeps.ledger import Ledger, fingerprint
 from ulpine.sweeps.models import find_models
 from ulpine.sweeps.parcels import Files, Parcel
@@ -73,7 +73,8 @@ def sweep(
     progress("waiting for the workers", 0, 0)
     with closing(_open_pool(jobs, scheduler)) as pool:
         backends = _survey(pool, specs, settings["timeout"])
-        course = _Course(pool, backends, settings, ledger, fresh)
+        processors = frozenset(_ask_all(pool, pool.places(), processor).values())
+        course = _Course(pool, backends, processors, settings, ledger, fresh)
         for _ in course.run(found, shared):
             progress("checking models", len(course.results), len(found) * len(backends))
     return Sweep(tuple(course.results[model, spec] for model in found for spec in backends), course.reused)
@@ -168,6 +169,7 @@ def _stamps(files: Mapping[str, Files]) -> list[Any]:
 class _Course:
     pool: Pool
     backends: Mapping[str, _Presence]
+    processors: frozenset[str]
     options: Mapping[str, Any]
     ledger: Ledger | None
     fresh: bool
@@ -187,7 +189,9 @@ class _Course:
             files = {"model": Files.of_model(name), **shared}
             if own_inputs and "inputs" not in files:
                 files["inputs"] = Files.at(own_inputs)
-            subject = _Subject(name, files, _stamps(files), fingerprint(files, self.options) if self.ledger else "")
+            stamps = _stamps(files)  # first, so that a change during the hashing shows
+            digest = fingerprint(files, self.options, self.processors) if self.ledger else ""
+            subject = _Subject(name, files, stamps, digest)
             due = [spec for spec in self.backends if not self._recall(subject, spec)]
             sent: Mapping[str, Files | Parcel] = files
             if due and not self.pool.is_local:

@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import ulpine
 from tests.backends.support import EXAMPLE, RELU, X, assert_same, program
 from tests.support.graphs import graph, model, normal
 from ulpine.backends.adapters.command import split
@@ -67,10 +68,20 @@ def test_an_output_is_read_as_its_declared_type_unless_that_hides_a_fault(opened
     np.testing.assert_array_equal(run.outputs[0]["y"], read, strict=True)
 
 
-def test_narrow_types_travel_as_float32(opened, tmp_path):
+@pytest.mark.parametrize("declared", ["float16", "bfloat16"])
+def test_a_program_that_computes_16_bit_floats_in_float32_is_sound(opened, tmp_path, declared):
+    backend = opened(program(tmp_path, PRELUDE + "np.savez(outputs, y=np.float32(np.load(inputs)['x']) ** 2)"))
+    square = model(f"g ({declared}[64] x) => ({declared}[64] y) {{ y = Mul(x, x) }}")
+    assert ulpine.check(square, backend, repeat=1).verdict == "sound"
+
+
+@pytest.mark.parametrize(
+    ("declared", "dtype"), [("float8e4m3fn", ml_dtypes.float8_e4m3fn), ("float8e5m2", ml_dtypes.float8_e5m2)]
+)
+def test_narrow_types_travel_as_float32(opened, tmp_path, declared, dtype):
     source = "x = np.load(inputs)['x']\nassert x.dtype == 'float32'\nnp.savez(outputs, y=x, z=x + 1e-3)"
-    twice = graph("g (bfloat16[3] x) => (bfloat16[3] y, bfloat16[3] z) { y = Identity(x) z = Identity(x) }")
-    x = X.astype(ml_dtypes.bfloat16)
+    twice = graph(f"g ({declared}[3] x) => ({declared}[3] y, {declared}[3] z) {{ y = Identity(x) z = Identity(x) }}")
+    x = X.astype(dtype)
     outputs = opened(program(tmp_path, PRELUDE + source)).run(twice, {"x": x}).outputs[0]
     assert_same(outputs, {"y": x, "z": X + 1e-3})
 

@@ -138,6 +138,8 @@ def _from_file(value: Value, declared: Any) -> Value:
     """The file's type is the program's choice, and says nothing of the runtime: scripts often write 64 bits."""
     import numpy as np
 
+    from ulpine.numerics.formats import is_float
+
     if value.dtype.kind in "SU":
         return value.astype(str).astype(object)
     value = value.astype(value.dtype.newbyteorder("="), copy=False)
@@ -145,6 +147,6 @@ def _from_file(value: Value, declared: Any) -> Value:
         return value
     with np.errstate(all="ignore"):
         converted = value.astype(declared)
-    # Any other rounding would hide what the program really computed, such as 2.5 for an integer.
-    is_storing = value.dtype.kind == declared.kind == "f"
+    # Any other rounding would hide what the program really computed, such as 2.5 for an integer or an 8-bit code.
+    is_storing = value.dtype.kind == "f" and is_float(declared) and declared.itemsize > 1
     return converted if is_storing or np.array_equal(converted, value, equal_nan=True) else value

@@ -33,11 +33,16 @@ def compile_whole(graph: Graph, feed: Mapping[str, Value]) -> Compiled:
     """For the shapes of `feed`. Raises `UsageError`, naming the node, if part of the graph would need a host."""
     tensors = {name: _tensor(name, value) for name, value in feed.items()}
     try:
-        fixed = _trace(Tracer(graph), tensors).assumed
+        tracer = Tracer(graph)
+        trace = _trace(tracer, tensors)
+        fixed = trace.assumed
         open_inputs = tuple(port for port in graph.inputs if port.name not in fixed)
-        tracer = Tracer(replace(graph, inputs=open_inputs, weights={**graph.weights, **fixed}))
         given = {port.name: tensors[port.name] for port in open_inputs}
-        plans = {target: Compiler(target).compile(_results(tracer, given)) for target in TARGETS}
+        if fixed:
+            tracer = Tracer(replace(graph, inputs=open_inputs, weights={**graph.weights, **fixed}))
+            trace = _trace(tracer, given)
+        results = _results(tracer, trace, given)
+        plans = {target: Compiler(target).compile(results) for target in TARGETS}
     except BackendError as error:
         raise UsageError(f"{graph.name} cannot be compiled for a browser: {error}.") from None
     return Compiled(plans, given, fixed)
@@ -70,9 +75,8 @@ def _trace(tracer: Tracer, feed: Mapping[str, Array]) -> Trace:
     )
 
 
-def _results(tracer: Tracer, feed: Mapping[str, Array]) -> dict[str, Tensor]:
+def _results(tracer: Tracer, trace: Trace, feed: Mapping[str, Array]) -> dict[str, Tensor]:
     """Every output, in the model's order. One that is an input or a constant is copied by a kernel."""
-    trace = _trace(tracer, feed)
     results = {}
     for name in (port.name for port in tracer.graph.outputs):
         if name in trace.computed:

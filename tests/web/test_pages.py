@@ -159,6 +159,7 @@ def test_a_small_fault_is_wrong(page, serve, exported, tmp_path, fault):
         ("weights-*", lambda path: path.unlink(), "status 404"),
         ("check.json", lambda path: path.unlink(), "status 404"),
         ("model.json", lambda path: path.write_text(json.dumps({"format": 2})), "Export the model again"),
+        ("check.json", lambda path: path.write_text(json.dumps({"format": 2})), "Export the model again"),
     ],
 )
 def test_a_damaged_folder_accuses_no_device(page, serve, exported, tmp_path, pattern, damage, words):
@@ -167,6 +168,15 @@ def test_a_damaged_folder_accuses_no_device(page, serve, exported, tmp_path, pat
     found, text = verdict(page, serve(tmp_path))
     assert found == "undecided"
     assert words in text
+
+
+def test_a_half_uploaded_export_accuses_no_device(page, serve, tmp_path):
+    for op in ("Neg", "Exp"):
+        ulpine.export_web(model(f"g (float[4] x) => (float[4] y) {{ y = {op}(x) }}"), tmp_path / op)
+    shutil.copytree(tmp_path / "Exp", tmp_path / "Neg", dirs_exist_ok=True, ignore=shutil.ignore_patterns("check.json"))
+    found, text = verdict(page, serve(tmp_path / "Neg"))
+    assert found == "undecided"
+    assert "belongs to another model" in text
 
 
 def test_a_visitor_without_webgpu_or_a_server_is_told_what_to_do(browser, serve, exported):

@@ -61,8 +61,11 @@ class Block:
         return entries
 
 
-def bundle(name: str, inputs: Iterable[Json], plans: Mapping[Target, Plan]) -> dict[str, bytes]:
-    """The files, by name, of plans that compute the same outputs. A plan need not read all the `inputs`."""
+def bundle(name: str, inputs: Iterable[Json], plans: Mapping[Target, Plan], check: str = "") -> dict[str, bytes]:
+    """The files, by name, of plans that compute the same outputs. A plan need not read all the `inputs`.
+
+    `check` names the file of the outputs that were stored for these plans.
+    """
     weights = _Weights()
     encoded = [{"software": target.software, **_encode(plan, weights)} for target, plan in plans.items()]
     files = [(named_by_contents("weights", data), data) for data in map(bytes, weights.files)]
@@ -72,6 +75,7 @@ def bundle(name: str, inputs: Iterable[Json], plans: Mapping[Target, Plan]) -> d
         "inputs": list(inputs),
         "outputs": [port(out.name, out.shape, out.dtype) for out in next(iter(plans.values())).outputs],
         "weights": [{"file": file, "bytes": len(data)} for file, data in files],
+        "check": check,
         "plans": encoded,
     }
     return {**dict(files), MANIFEST: as_json(manifest)}

@@ -42,6 +42,6 @@ def files_of(name: str, compiled: Compiled, reference: Reference) -> dict[str, b
     return {
         **{copied: (STATIC / copied).read_bytes() for copied in _COPIED},
         file: data,
-        **bundle(name, inputs, compiled.plans),
+        **bundle(name, inputs, compiled.plans, file),
         _CHECK: as_json({**check, "file": file}),
     }

@@ -5,6 +5,8 @@ import { NoWebGpuError, download, load, openGpu, tensorsIn } from "./player.js";
 const MOST_RUNS = 30;
 const FEWEST_RUNS = 3; // the first includes warming up, so at least two are timed
 const TIMING_MS = 2000;
+const FORMAT = 1;
+const MISMATCH = "check.json belongs to another model. Export the model again.";
 
 const element = (id) => document.getElementById(id);
 const count = (number) => number.toLocaleString("en");
@@ -34,7 +36,7 @@ function fact(name, text) {
 
 function compare(name, got, stored) {
   const [expected, allowances] = [stored.expected[name], stored.allowances[name]];
-  if (expected?.length !== got.length) throw new Error("check.json belongs to another model. Export the model again.");
+  if (expected?.length !== got.length) throw new Error(MISMATCH);
   const found = { name, size: got.length, beyond: 0, used: 0, error: 0, example: "" };
   let largest = 0;
   expected.forEach((right, at) => {
@@ -72,20 +74,21 @@ async function isAsExported(file, bytes) {
 
 const changed = (file) => `${file} has changed since the export. Export the model, or upload the folder, again.`;
 
-// A right device is not to blame for what it makes of damaged weights.
-async function damageToWeights() {
-  const { weights } = await (await download("model.json")).json();
+// A right device is not to blame for what it makes of damaged weights, or of a folder that mixes two exports.
+async function damage(storedFile) {
+  const { weights, check } = await (await download("model.json")).json();
+  if (check !== storedFile) return MISMATCH;
   for (const { file } of weights) {
     if (!(await isAsExported(file, await (await download(file)).arrayBuffer()))) return changed(file);
   }
   return "";
 }
 
-async function rule(runs, { ifWithin, ifBeyond }) {
+async function rule(runs, { file, ifWithin, ifBeyond }) {
   const failed = runs.filter((rows) => worstOf(rows).beyond).length;
   if (failed) {
     const found = `${failed} of ${runs.length} runs differ from the stored outputs by more than rounding.`;
-    const excuse = (await damageToWeights()) || ifBeyond;
+    const excuse = (await damage(file)) || ifBeyond;
     if (excuse) return say("Undecided", `${found} ${excuse}`, "undecided");
     return say("Wrong", `${found} ${worstOf(runs.flat()).example}`, "wrong");
   }
@@ -95,6 +98,9 @@ async function rule(runs, { ifWithin, ifBeyond }) {
 
 async function storedCase() {
   const check = await (await download("check.json", { cache: "no-cache" })).json();
+  if (check.format !== FORMAT) {
+    throw new Error(`check.json has format ${check.format}, and this page reads ${FORMAT}. Export the model again.`);
+  }
   const bytes = await (await download(check.file)).arrayBuffer();
   if (!(await isAsExported(check.file, bytes))) throw new Error(changed(check.file));
   const [feed, expected, allowances] = [check.inputs, check.expected, check.allowances].map((entries) =>

@@ -84,7 +84,9 @@ def test_allowing_changes_the_exit_code_but_not_the_verdict(allow, code):
     assert (report.verdict, report.exit_code) == ("imprecise", code)
 
 
-@pytest.mark.parametrize("arguments", [{"seed": -1}, {"repeat": 0}, {"timeout": 0}, {"allow": "wrong"}])
+@pytest.mark.parametrize(
+    "arguments", [{"seed": -1}, {"repeat": 0}, {"timeout": 0}, {"allow": "wrong"}, {"progress": True}]
+)
 def test_bad_arguments(arguments):
     with pytest.raises(ulpine.UsageError):
         ulpine.check(MODEL, on="numpy", **arguments)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ulpine.backends import Backend, open_backend
 from ulpine.diagnose.findings import ALLOWABLE
+from ulpine.diagnose.options import Options, Progress
 from ulpine.errors import UsageError
 
 _ALLOW_ALIASES = {
@@ -27,6 +28,12 @@ def require_usable(seed: object, timeout: object, repeat: object = 1) -> None:
         raise UsageError(f"The seed is {seed!r}; choose a whole number that is not negative.")
     if timeout is not None and not (isinstance(timeout, Real) and float(timeout) > 0):
         raise UsageError(f"The timeout is {timeout!r}; give a positive number of seconds.")
+
+
+def progress_for(given: Progress | None) -> Progress:
+    if given and not callable(given):
+        raise UsageError(f"`progress` is {given!r:.80}; give a function of the stage, the steps done and those in all.")
+    return given or Options.progress
 
 
 def listed(value: Any) -> list[Any]:

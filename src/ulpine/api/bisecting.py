@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from packaging.version import InvalidVersion, Version
 
-from ulpine.api.arguments import require_usable
+from ulpine.api.arguments import progress_for, require_usable
 from ulpine.backends import published_versions
 from ulpine.backends.adapters import adapter_for
 from ulpine.backends.spec import parse
@@ -57,7 +57,7 @@ def bisect(
         published = published_versions(on, between=(older, newer))
         return [version for version in published if Version(older) < Version(version) < Version(newer)]
 
-    change = search(good, bad, check, listing, progress or Options.progress)
+    change = search(good, bad, check, listing, progress_for(progress))
     return Bisection(**vars(change), model=graph.name, backend=str(spec))
 
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ulpine.api.arguments import allowed_kinds, backend_for, listed, require_usable
+from ulpine.api.arguments import allowed_kinds, backend_for, listed, progress_for, require_usable
 from ulpine.api.targets import require_folder
 from ulpine.backends import Backend, default_specs
 from ulpine.diagnose.findings import Result
@@ -80,7 +80,7 @@ def check(
         allow=allowed_kinds(allow),
         out=None if out is None else require_folder(user_path(out)),
         show=tuple(listed(show)),
-        progress=progress or Options.progress,
+        progress=progress_for(progress),
     )
     named = listed(on)
     entries = named or default_specs()

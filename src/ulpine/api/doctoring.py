@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING
 
-from ulpine.api.arguments import allowed_kinds, backend_for, listed, require_usable
+from ulpine.api.arguments import allowed_kinds, backend_for, listed, progress_for, require_usable
 from ulpine.api.targets import require_folder
 from ulpine.backends import Backend, Identity, default_specs
 from ulpine.checkup.choice import choice_of
@@ -59,7 +59,7 @@ def doctor(
         repeat=_REPEAT,
         allow=allowed_kinds(allow),
         out=None if out is None else require_folder(user_path(out)),
-        progress=progress or Options.progress,
+        progress=progress_for(progress),
     )
     options.progress("finding the backends", 0, 0)
     named = listed(on)

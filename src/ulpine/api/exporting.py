@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ulpine.api.arguments import require_usable
+from ulpine.api.arguments import progress_for, require_usable
 from ulpine.api.folders import require_room, write_files
 from ulpine.diagnose.arithmetic import Arithmetic, store_error
 from ulpine.diagnose.envelope import Envelope
-from ulpine.diagnose.options import Options, Progress
+from ulpine.diagnose.options import Progress
 from ulpine.diagnose.ruling import Comparison
 from ulpine.engine.ir.types import UnsupportedError
 from ulpine.errors import BackendError, NoReferenceError, UsageError
@@ -62,7 +62,7 @@ def export_web(
         progress: as for `check`.
     """
     require_usable(seed, None)
-    folder, progress = user_path(folder), progress or Options.progress
+    folder, progress = user_path(folder), progress_for(progress)
     require_room(folder, FIXED_NAMES)
     progress("loading the model", 0, 0)
     graph = load_model(model)

@@ -1,5 +1,6 @@
 """The cases themselves, and what they find in real runtimes."""
 
+import json
 import subprocess
 import sys
 from functools import cache
@@ -97,8 +98,19 @@ def test_openvinos_faults_and_its_crash_show_in_their_repros(real, tmp_path):
 @pytest.mark.parametrize(("name", "code"), [("Bernoulli: with seeds", 1), ("RandomNormal: with seeds", 0)])
 def test_the_repro_of_a_distribution_tests_the_distribution(real, tmp_path, name, code):
     backend, finding = real("onnxruntime"), Finding("wrong", "distribution", (), "a cause")
-    script = run_script(write_case(tmp_path, by_name("random")[name], finding, backend, backend.identity()))
+    folder = write_case(tmp_path, by_name("random")[name], finding, backend, backend.identity())
+    script = run_script(folder)
     assert (script.returncode, "FAIL" in script.stdout, "pass" in script.stdout) == (code, bool(code), True)
+    facts = {"format": 1, "backend": "onnxruntime", "verdict": "wrong", "nodes": [], "cause": "a cause"}
+    assert json.loads((folder / "repro.json").read_bytes()) == facts
+
+
+def test_a_repro_that_cannot_be_finished_leaves_no_folder(real, tmp_path, monkeypatch):
+    backend, finding = real("onnxruntime"), Finding("wrong", "distribution", (), "a cause")
+    monkeypatch.setattr("ulpine.checkup.repros.write_npz", lambda path, tensors: (path / "missing").touch())
+    with pytest.raises(OSError, match="missing"):
+        write_case(tmp_path, by_name("random")["Bernoulli: with seeds"], finding, backend, backend.identity())
+    assert not any(tmp_path.iterdir())
 
 
 def test_the_residual_stack_differs_hugely_and_is_sound(real):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import tempfile
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from ulpine.diagnose.arithmetic import Arithmetic
 from ulpine.diagnose.bench import Failure
 from ulpine.diagnose.envelope import Envelope
 from ulpine.diagnose.findings import Finding
-from ulpine.diagnose.repro import write_repro
+from ulpine.diagnose.repro import FORMAT, unused_path, write_repro
 from ulpine.errors import UlpineError
 from ulpine.graph.cut import Piece, expose
 from ulpine.graph.save import save
@@ -47,25 +48,32 @@ def with_written_repro(finding: Finding, write: Callable[[], Path]) -> Finding:
 def write_case(out: Path, case: Case, finding: Finding, backend: Backend, identity: Identity) -> Path:
     """The whole case, not shrunk, which takes no further run of the backend."""
     if case.script and finding.kind == "distribution":
-        folder = fresh_folder(out, f"{case.group}-{identity.runtime}")
-        save(case.piece.graph, folder / "model.onnx")
-        write_npz(folder / "inputs.npz", case.piece.feed)
-        write_texts(
-            folder, _SCRIPT.format(run=backend.script(case.piece.graph), test=case.script), case.name, finding, identity
-        )
-        return folder
+
+        def fill(folder: Path) -> None:
+            save(case.piece.graph, folder / "model.onnx")
+            write_npz(folder / "inputs.npz", case.piece.feed)
+            script = _SCRIPT.format(run=backend.script(case.piece.graph), test=case.script)
+            (folder / "repro.py").write_text(script, encoding="utf-8")
+            write_texts(folder, case.name, finding, backend.spec, identity)
+
+        return write_folder(out, f"{case.name}-{identity.runtime}", fill)
     graph = expose(case.piece.graph) if finding.cause.startswith(WHEN_EXPOSED) else case.piece.graph
     piece = Piece(replace(graph, name=case.group), case.piece.feed)
     ruling = Envelope(piece, Arithmetic(shader=identity.shader)).widest()
     return write_repro(out, finding, Failure(piece, {}, ruling, lambda *_: None), backend, identity, _RUNS)
 
 
-def fresh_folder(out: Path, title: str) -> Path:
+def write_folder(out: Path, title: str, fill: Callable[[Path], None]) -> Path:
+    """A new folder under `out`, whole or not at all."""
     out.mkdir(parents=True, exist_ok=True)
-    return out / Path(tempfile.mkdtemp(dir=out, prefix=re.sub(r"[^A-Za-z0-9-]+", "_", title) + "-")).name
+    with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
+        draft = Path(scratch, "repro")
+        draft.mkdir()
+        fill(draft)
+        return draft.rename(unused_path(out, re.sub(r"[^A-Za-z0-9-]+", "_", title)))
 
 
-def write_texts(folder: Path, script: str, title: str, finding: Finding, identity: Identity) -> None:
+def write_texts(folder: Path, title: str, finding: Finding, spec: str, identity: Identity) -> None:
     where = ", ".join(filter(None, (identity.device, identity.driver, *identity.settings)))
     paragraphs = [
         f"# {title}: {finding.cause}",
@@ -73,5 +81,6 @@ def write_texts(folder: Path, script: str, title: str, finding: Finding, identit
         *finding.evidence,
         "To reproduce, run `python repro.py` in the attached folder. It exits 1 while the fault is there.",
     ]
-    (folder / "repro.py").write_text(script, encoding="utf-8")
+    facts = {"backend": spec, "verdict": finding.verdict, "nodes": finding.nodes, "cause": finding.cause}
+    (folder / "repro.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=2) + "\n", encoding="utf-8")
     (folder / "report.md").write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8", errors="replace")

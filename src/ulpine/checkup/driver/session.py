@@ -16,7 +16,7 @@ from ulpine.backends.spec import Spec, parse
 from ulpine.backends.wire import decode, encode
 from ulpine.checkup.driver.probes import Probe, probes
 from ulpine.checkup.outcomes import Outcome, Status
-from ulpine.checkup.repros import fresh_folder, with_written_repro, write_texts
+from ulpine.checkup.repros import with_written_repro, write_folder, write_texts
 from ulpine.checkup.trial import status_of
 from ulpine.diagnose.findings import Finding, Result
 from ulpine.errors import BackendError
@@ -63,7 +63,7 @@ def probe_driver(spec: str, identity: Identity, timeout: float, out: Path | None
             status, words = _ask(worker, scratch, probe, timeout)
             findings = [] if status == "sound" else [_finding(status, words)]
             if out is not None and status not in ("sound", "unsupported"):
-                findings = [_with_repro(findings[0], probe, identity, out)]
+                findings = [_with_repro(findings[0], probe, spec, identity, out)]
             result = Result(f"driver/{probe.name}", spec, identity, tuple(findings), (), notes=(words,))
             yield Outcome("driver", probe.name, probe.name, status, result)
 
@@ -85,11 +85,10 @@ def _finding(status: Status, words: str) -> Finding:
     return Finding("undecided", "backend", (), words)
 
 
-def _with_repro(finding: Finding, probe: Probe, identity: Identity, out: Path) -> Finding:
+def _with_repro(finding: Finding, probe: Probe, spec: str, identity: Identity, out: Path) -> Finding:
     from ulpine.checkup.driver.worker import run_kernel
 
-    def write() -> Path:
-        folder = fresh_folder(out, f"driver-{probe.name}")
+    def fill(folder: Path) -> None:
         script = _SCRIPT.format(
             run_kernel=inspect.getsource(run_kernel),
             device=identity.device,
@@ -100,7 +99,7 @@ def _with_repro(finding: Finding, probe: Probe, identity: Identity, out: Path) -
         write_npz(folder / "inputs.npz", {"data": probe.data})
         write_npz(folder / "expected.npz", right)
         (folder / "kernel.wgsl").write_text(probe.source, encoding="utf-8")
-        write_texts(folder, script, probe.name, finding, identity)
-        return folder
+        (folder / "repro.py").write_text(script, encoding="utf-8")
+        write_texts(folder, probe.name, finding, spec, identity)
 
-    return with_written_repro(finding, write)
+    return with_written_repro(finding, lambda: write_folder(out, f"driver-{probe.name}", fill))

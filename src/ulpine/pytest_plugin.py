@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import cache, partial
@@ -24,7 +25,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="BACKEND",
         help="A backend for assert_sound. Repeatable. By default, every installed runtime and every hardware GPU.",
     )
-    group.addoption("--ulpine-out", metavar="DIR", help="Where assert_sound writes repros. By default it writes none.")
+    group.addoption(
+        "--ulpine-out",
+        type=os.path.expanduser,  # a shell does not after `=`
+        metavar="DIR",
+        help="Where assert_sound writes repros. By default it writes none.",
+    )
     parser.addini("ulpine_on", "Backends for assert_sound, one a line, unless --ulpine-on is given.", type="linelist")
 
 

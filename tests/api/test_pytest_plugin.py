@@ -37,8 +37,9 @@ def test_the_option_chooses_the_backends_and_a_failure_shows_the_report(tmp_path
     onnx.save(MODEL, tmp_path / "m.onnx")
     (tmp_path / "test_theirs.py").write_text(THEIR_TESTS)
     (tmp_path / "pytest.ini").write_text("[pytest]\nulpine_on = overruled\n")
-    line = "-m pytest -rA -p ulpine --ulpine-on numpy --ulpine-on onnxruntime --ulpine-out repros"
+    line = "-m pytest -rA -p ulpine --ulpine-on numpy --ulpine-on onnxruntime --ulpine-out=~/repros"
     alone = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # -p then finds this plugin by its entry point
+    alone |= dict.fromkeys(("HOME", "USERPROFILE"), str(tmp_path))
     printed = subprocess.run(
         [sys.executable, *line.split()], cwd=tmp_path, env=alone, capture_output=True, text=True
     ).stdout

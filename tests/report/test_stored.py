@@ -22,6 +22,18 @@ def test_a_stored_report_reads_back_whole():
     assert Report.from_json(report.to_json()) == report
 
 
+def test_every_stored_key_is_still_written():
+    """Reading alone would pass over a field that was renamed and has a default."""
+
+    def leaves(value, path=()):
+        if not isinstance(value, dict | list):
+            return {(path, value)}
+        entries = value.items() if isinstance(value, dict) else enumerate(value)
+        return {leaf for key, inner in entries if key != "ulpine" for leaf in leaves(inner, (*path, key))}
+
+    assert leaves(json.loads(SAMPLE)) <= leaves(json.loads(Report.from_json(SAMPLE).to_json()))
+
+
 def test_keys_may_come_and_go_within_a_format():
     document = json.loads(SAMPLE)
     document["results"][0]["added later"] = 1
@@ -37,6 +49,7 @@ def test_keys_may_come_and_go_within_a_format():
         SAMPLE[:500],
         '{"format": 1, "results": []}',
         SAMPLE.replace('"format": 1', '"format": 2'),
+        SAMPLE.replace('"Infinity"', "9" * 400),
         SAMPLE.replace('"findings"', '"lost"'),
         SAMPLE.replace('"wrong"', '"fine"'),
         SAMPLE.replace('"allowed": false', '"allowed": "no"'),

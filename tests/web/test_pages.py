@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -120,6 +121,14 @@ def test_a_healthy_device_is_sound_and_names_stay_text(page, serve, exported):
     assert found == "sound"
     for words in ("a&amp;b.onnx", "<img src=x>", "0 of 32", "a run (median of"):
         assert words in text
+
+
+def test_todays_page_plays_a_stored_export(page, serve, exported, tmp_path):
+    """data/format-1 was written by Ulpine 0.1.0, and must never be written again."""
+    for folder in (exported, Path(__file__).parent / "data" / "format-1"):
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    found, text = verdict(page, serve(tmp_path))
+    assert (found, "0 of 8" in text) == ("sound", True), text
 
 
 def test_outputs_of_any_rank_and_type_are_sound(page, serve, tmp_path):

@@ -24,7 +24,7 @@ def from_json(text: str | bytes) -> tuple[Result, ...]:
         results: tuple[Result, ...] = _restored(document["results"], tuple[Result, ...])
         for result in results:
             _require_drawable(result)
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise UsageError(f"This is not a whole report ({type(error).__name__}: {error}); write it again.") from error
     if not results:  # which would read as sound
         raise UsageError("The report holds no results; write it again.")

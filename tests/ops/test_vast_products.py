@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.calls import f32, results
 from ulpine.graph.cases import case_graphs
 from ulpine.graph.evaluate import call_of, typed
 from ulpine.numerics.formats import FLOAT32
@@ -25,3 +26,8 @@ def test_blocks_change_nothing(op, seed, monkeypatch):
         if whole.spread:
             errors = [np.abs(value, dtype=np.float64) / 1000 for value in call.values]
             np.testing.assert_allclose(blocks.spread(errors), whole.spread(errors), rtol=1e-4)
+
+
+def test_matmul_does_not_share_the_attributes_of_gemm():
+    (product,) = results("MatMul", f32([1, 0]), f32([1, 2], [3, 4]), transB=1)
+    assert product.value.tolist() == [[1, 2]]

@@ -34,20 +34,19 @@ def _matmul_cases(rng: Generator) -> Iterator[Case]:
 def matrix_multiply(call: Call) -> Result:
     if not is_float(call.values[0].dtype):
         return Result(call[0] @ call[1])
-    if call.values[1].ndim != 2:
-        return matmul(operand(call, 0), operand(call, 1)).result()
-    return _by_columns(call, lambda columns: matmul(operand(call, 0), _second(call, columns)))
+    a, b = operand(call, 0), Term(call.values[1], operand=1)
+    if b.value.ndim != 2:
+        return matmul(a, operand(call, 1)).result()
+    return _by_columns(b.value, lambda columns: matmul(a, _widened(b, columns)))
 
 
-def _second(call: Call, columns: slice) -> Term:
-    """Some columns of the second operand, of which no more than these is widened."""
-    whole = Term(call.values[1], operand=1).moved(_oriented(call, 1))
-    return whole.moved(lambda x: widen(x[..., columns]))
+def _widened(matrix: Term, columns: slice) -> Term:
+    """Some columns of a matrix that is still in its own type."""
+    return matrix.moved(lambda x: widen(x[..., columns]))
 
 
-def _by_columns(call: Call, product: Callable[[slice], Term]) -> Result:
+def _by_columns(matrix: Array, product: Callable[[slice], Term]) -> Result:
     """A product with a matrix. A vast one, such as a vocabulary, is never held in float64 as a whole."""
-    matrix = _oriented(call, 1)(call.values[1])
     if matrix.size <= VAST:
         return product(slice(None)).result()
     return in_blocks(product, matrix.shape[-1], step=max(VAST // 16 // len(matrix), 1))
@@ -75,7 +74,8 @@ def _oriented(call: Call, index: int) -> Callable[[Array], Array]:
 
 
 def general_product(call: Call, columns: slice = slice(None)) -> Term:
-    a, b = operand(call, 0).moved(_oriented(call, 0)), _second(call, columns)
+    a = operand(call, 0).moved(_oriented(call, 0))
+    b = _widened(Term(call.values[1], operand=1).moved(_oriented(call, 1)), columns)
     bias, beta = optional_operand(call, 2), call.attr("beta", 1.0)
     if bias and bias.value.shape[-1:] > (1,):
         bias = bias[..., columns]
@@ -85,7 +85,7 @@ def general_product(call: Call, columns: slice = slice(None)) -> Term:
 @operator("Gemm", cases=gemm_cases, products=True)
 def gemm(call: Call) -> Result:
     if is_float(call.values[0].dtype):
-        return _by_columns(call, partial(general_product, call))
+        return _by_columns(_oriented(call, 1)(call.values[1]), partial(general_product, call))
     alpha, beta = call.attr("alpha", 1.0), call.attr("beta", 1.0)
     y, c = _oriented(call, 0)(call[0]) @ _oriented(call, 1)(call[1]), call[2] if call.has(2) else 0
     return Result(y + c if alpha == beta == 1 else (alpha * y + beta * c).astype(y.dtype))

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.random import Generator
 
+from ulpine.numerics.compare import finite_part
 from ulpine.numerics.formats import FLOAT32, Array, is_float
 from ulpine.numerics.rounding import Rounding
-from ulpine.ops.arguments import axis_of, bounded, integers, type_attr
+from ulpine.ops.arguments import axis_of, bounded, integers, observed, type_attr
 from ulpine.ops.curves import LIBRARY
-from ulpine.ops.record import Call, Case, Result, operator
+from ulpine.ops.record import Call, Case, Result, Value, operator
 from ulpine.ops.samples import normal, pick, size, uniform
 from ulpine.ops.summation import summed_error
 from ulpine.ops.term import Term, operand
 from ulpine.ops.transcendental import wave_floor
 
 
-def _fourier(x: Term, axis: int, length: int, *, inverse: bool, onesided: bool) -> Term:
+def _fourier(x: Term, axis: int, length: int, *, inverse: bool, onesided: bool) -> Result:
     """The last axis of x and of the result holds the real part and, unless it is zero, the imaginary one."""
     bounded([length, x.value.size // max(x.value.shape[axis], 1)])
     mirrored = inverse and onesided  # half a spectrum stands for the whole
@@ -36,13 +38,21 @@ def _fourier(x: Term, axis: int, length: int, *, inverse: bool, onesided: bool) 
 
     def slack(r: Rounding) -> Array:
         # A direct sum, or log₂N stages of butterflies. Each factor is a sine or cosine of a rounded angle up to 2π.
-        sizes = np.abs(x.value)
+        sizes = finite_part(np.abs(x.value))
         angle = 2 * math.pi * (length if r.lenient else 1)  # weak formulas do not reduce k·n, or n², modulo N first
         twiddles = (LIBRARY + 2 * math.pi) * math.log2(2 * length) * r.u + wave_floor(np.asarray(angle), r)
         error = r.sum_of(length) * sizes.sum(axes, keepdims=True) + summed_error(sizes, axes) * twiddles
         return np.asarray(gain * error)
 
-    return Term(y, (x,), lambda error: gain * summed_error(error, axes), slack)
+    def choose(outputs: Sequence[Value]) -> Array:
+        """A NaN or an infinity spoils its whole transform. Which part of a bin shows it is up to the algorithm."""
+        if (got := observed(outputs, 0, y.shape)) is None:
+            return y
+        return np.where(is_spoilt & ~np.isfinite(got).all(-1, keepdims=True), got, y)
+
+    is_spoilt = ~np.isfinite(x.value).all(axes, keepdims=True)
+    result = Term(y, (x,), lambda error: gain * summed_error(error, axes), slack).result()
+    return replace(result, choose=choose) if is_spoilt.any() else result
 
 
 def _transform_cases(rng: Generator) -> Iterator[Case]:
@@ -61,7 +71,7 @@ def fourier_transform(call: Call) -> Result:
     inverse, onesided = bool(call.attr("inverse", 0)), bool(call.attr("onesided", 0))
     natural = 2 * (x.value.shape[axis] - 1) if inverse and onesided else x.value.shape[axis]
     length = int(call[1].item()) if call.has(1) else natural
-    return _fourier(x, axis, length, inverse=inverse, onesided=onesided).result()
+    return _fourier(x, axis, length, inverse=inverse, onesided=onesided)
 
 
 def _short_time_cases(rng: Generator) -> Iterator[Case]:
@@ -80,7 +90,7 @@ def short_time_transform(call: Call) -> Result:
     frames = signal.moved(lambda x: sliding_window_view(x, length, 1)[:, ::step].swapaxes(2, 3))
     if call.has(2):
         frames = frames * operand(call, 2)[:, None]
-    return _fourier(frames, 2, length, inverse=False, onesided=bool(call.attr("onesided", 1))).result()
+    return _fourier(frames, 2, length, inverse=False, onesided=bool(call.attr("onesided", 1)))
 
 
 def _window_cases(rng: Generator) -> Iterator[Case]:

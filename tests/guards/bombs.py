@@ -23,6 +23,12 @@ def looping(body, operands="n, go", **weights):
     return sized(f"y = Loop({operands}, x) <body = {GO} {{ {body} }}>", **{"n": 2**62, "go": True, **weights})
 
 
+def branching(then, otherwise):
+    """On a condition that cannot be foreseen."""
+    branches = f"then_branch = t () => (p) {{ p = {then} }}, else_branch = e () => (q) {{ q = {otherwise} }}"
+    return sized(f"w = Expand(x, n)  v = ReduceMax(w)  go = IsNaN(v)  y = If(go) <{branches}>", n=[100], s=HUGE)
+
+
 def nested(depth):
     proto = sized("y = Identity(x)", go=True)
     node = proto.graph.node[0]
@@ -119,6 +125,7 @@ MODELS = {
         ),
         "'t31' makes a tensor",
     ),
+    "in both branches": (branching("Expand(x, s)", "Expand(x, s)"), "[1048576, 1048576]"),
     "in a loop": (looping(f"{NEGATE}  big = Expand(a, s)", n=2, s=HUGE), "[1048576, 1048576]"),
     "growing loop": (looping("d = Identity(c)  z = Concat<axis=0>(a, a)", n=60), "[2147483648]"),
     "long loop": (looping(NEGATE), "20,000 trips"),

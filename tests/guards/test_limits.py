@@ -87,6 +87,11 @@ def test_a_branch_that_is_not_taken_may_be_of_any_size():
     assert make_feed(load_model(bombs.sized(f"y = If(go) <{branches}>", go=True, s=bombs.HUGE)))[0].keys() == {"x"}
 
 
+@pytest.mark.parametrize("branches", [("Neg(x)", "Expand(x, s)"), ("Expand(x, s)", "Neg(x)")])
+def test_so_may_one_that_the_data_could_avoid(branches):
+    assert make_feed(load_model(bombs.branching(*branches)))[0].keys() == {"x"}
+
+
 def test_a_result_may_be_as_large_as_a_weight():
     model = graph("g () => (y) { y = Transpose(w) }", w=0)
     model.weights["w"] = np.broadcast_to(np.float16(0), (2**18, 2**13))

@@ -15,6 +15,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ulpine import limits
+from ulpine.errors import UsageError
 from ulpine.graph.given import shape_text
 from ulpine.graph.inference import Known, infer
 from ulpine.graph.model import Graph, Port
@@ -81,9 +82,8 @@ class _Walk:
     def _control(
         self, node: Node, bodies: Mapping[str, Graph], operands: Sequence[Known], scope: _Scope, times: float
     ) -> Sequence[Known]:
-        if node.op == "If" and operands and (condition := operands[0].number) is not None:
-            taken = bodies.get("then_branch" if condition else "else_branch")
-            return self._body(taken, [], scope, times) if taken else []
+        if (node.domain, node.op) == ("", "If") and operands:
+            return self._branch(bodies["then_branch"], bodies["else_branch"], operands[0].number, scope, times)
         for body in bodies.values():
             if node.op == "Loop" and len(operands) >= 2 and body.outputs:
                 self._loop(node, body, operands, scope, times)
@@ -91,6 +91,17 @@ class _Walk:
                 self._scan(node, body, operands, scope, times)
             else:
                 self._body(body, [], scope, times)
+        return []
+
+    def _branch(
+        self, then: Graph, otherwise: Graph, condition: float | None, scope: _Scope, times: float
+    ) -> list[Known]:
+        if condition is not None:
+            return self._body(then if condition else otherwise, [], scope, times)
+        try:
+            self._body(then, [], scope, times)
+        except UsageError:  # the If may never go that way, so it is refused only if the other is no better
+            self._body(otherwise, [], scope, times)
         return []
 
     def _body(self, body: Graph, inputs: Sequence[Known], outer: _Scope, times: float) -> list[Known]:

@@ -18,6 +18,7 @@ from tests.guards.bombs import nested
 from tests.support.graphs import model, normal
 from ulpine.cli import app
 from ulpine.errors import UsageError
+from ulpine.graph.inputs import make_feed
 from ulpine.graph.load import load_model
 
 X = np.round(normal(1, 3, 6, 8) * 8)
@@ -134,6 +135,11 @@ def test_a_malformed_node_is_named_at_any_depth(spoil, words):
 def test_nan_among_the_inputs_is_pointed_out(real):
     (result,) = ulpine.check("m.onnx", real("numpy"), inputs=np.full_like(X, np.nan)).results
     assert "144 of 144 are NaN" in result.inputs[0]
+
+
+def test_so_it_is_in_a_type_that_numpy_lacks():
+    narrow = load_model(model("g (bfloat16[2] x) => (y) { y = Neg(x) }"))
+    assert make_feed(narrow, np.float32([np.nan, 1]))[1][0].endswith("1 of 2 are NaN")
 
 
 def test_so_is_infinity(real):

@@ -118,7 +118,7 @@ def _fit_input(port: Port, fitted: Fitted) -> Fitted:
 
 def _not_finite(value: Array) -> list[str]:
     """A backend is right to make NaN of such numbers, so `sound` says little of inputs that are full of them."""
-    if value.dtype.kind != "f" or np.isfinite(value).all():
+    if not is_float(value.dtype) or np.isfinite(value).all():
         return []
     counts = {"NaN": np.count_nonzero(np.isnan(value)), "infinite": np.count_nonzero(np.isinf(value))}
     return [f"{count:,} of {value.size:,} are {what}" for what, count in counts.items() if count]

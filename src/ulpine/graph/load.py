@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from ulpine.errors import UsageError
 from ulpine.graph import hub
-from ulpine.graph.external import DataFiles, decoded, external_tensors, is_external, locations
+from ulpine.graph.external import DataFiles, external_tensors, is_external, locations
 from ulpine.graph.files import OPENING_BYTES, first_line, not_a_model, require_file
 from ulpine.graph.model import Graph
 from ulpine.graph.parts import too_deep
@@ -42,7 +42,7 @@ def load_model(source: ModelSource) -> Graph:
         skimmed = _parse(io.BytesIO(source), subject) if isinstance(source, bytes) else Skimmed(source)
         if any(external_tensors(skimmed.model)):
             raise UsageError("The model keeps its weights in other files; pass its path, so that they can be found.")
-        graph = from_proto(skimmed.model, lambda tensor: decoded(tensor, skimmed.raw_data(tensor)))
+        graph = from_proto(skimmed.model, skimmed.read)
         require_valid(graph, subject)
     return graph
 
@@ -70,7 +70,7 @@ class _Opened:
     inner: list[onnx.TensorProto]  # the external tensors that are not weights of the main graph
 
     def read(self, tensor: onnx.TensorProto) -> Array:
-        return self.files.read(tensor) if is_external(tensor) else decoded(tensor, self.skimmed.raw_data(tensor))
+        return self.files.read(tensor) if is_external(tensor) else self.skimmed.read(tensor)
 
     @property
     def suits_runtimes(self) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
+from ulpine.graph.external import decoded
 from ulpine.numerics.formats import Array
 
 _SMALL = 4096  # bytes: a field up to this size is left to protobuf
@@ -33,6 +34,9 @@ class Skimmed:
     def raw_data(self, tensor: onnx.TensorProto) -> Array | None:
         """The bytes that were taken out of this tensor, if any."""
         return self._raw[id(tensor)][1] if id(tensor) in self._raw and not tensor.HasField("raw_data") else None
+
+    def read(self, tensor: onnx.TensorProto) -> Array:
+        return decoded(tensor, self.raw_data(tensor))
 
 
 def skim(file: BinaryIO) -> Skimmed:

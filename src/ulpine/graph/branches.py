@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
 from onnx import helper
 
 from ulpine.errors import NoReferenceError
@@ -47,7 +48,9 @@ def _taken(graph: Graph, node: Node, feed: Mapping[str, Value]) -> Graph | None:
         value = evaluate(condition, feed, step)[node.inputs[0]]
     except NoReferenceError:
         return None
-    branch: Graph = node.attrs["then_branch" if value.all() else "else_branch"]
+    if not isinstance(value, np.ndarray) or value.size != 1:
+        return None
+    branch: Graph = node.attrs["then_branch" if value.item() else "else_branch"]
     return branch
 
 

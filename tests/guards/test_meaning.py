@@ -40,6 +40,8 @@ def test_an_export_of_one_is_bad_usage(tmp_path):
         ("float", "y = Relu<consumed_inputs=[1]>(x)", 13),
         ("float", "y = Gemm<transA=2>(x, x)", 13),
         ("float", "s = Constant<value=int32[1]{16}>() y = Reshape(x, s)", 13),
+        ("float", 's = Constant<value=float[2]{2, 2}>() y = Resize(x, "", s)', 11),
+        ("float", "y = Gemm(x, x)", 9),
     ],
 )
 def test_a_breach_whose_meaning_is_plain_passes(kind, body, opset):
@@ -50,3 +52,11 @@ def test_all_of_onnxs_node_tests_have_a_meaning():
     assert len(node_tests()) > 1500
     for test in node_tests().values():
         require_meaning(test.graph, forecast(test.graph, test.feed))
+
+
+@pytest.mark.parametrize("condition", ["SequenceConstruct(b)", "Optional<type=bool>()"])
+def test_an_if_on_what_is_no_tensor_is_undecided(condition, real):
+    branch = "b () => (float[2] r) { r = Neg(x) }"
+    body = f"c = {condition}  y = If<then_branch={branch}, else_branch={branch}>(c)"
+    proto = model(f"g (float[2] x, bool b) => (float[2] y) {{ {body} }}")
+    assert ulpine.check(proto, real("numpy")).verdict == "undecided"

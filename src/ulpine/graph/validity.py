@@ -94,6 +94,12 @@ def _required(op: str, opset: int) -> tuple[dict[int, str], list[str]]:
     """The operands, by position, and the attributes that a standard operator cannot do without."""
     if not defs.has(op, opset):
         return {}, []
-    schema, single = defs.get_schema(op, opset), defs.OpSchema.FormalParameterOption.Single
-    operands = {position: formal.name for position, formal in enumerate(schema.inputs) if formal.option == single}
+    schema, options = defs.get_schema(op, opset), defs.OpSchema.FormalParameterOption
+    # Leaving out what later became optional, such as the `roi` of Resize, has a plain meaning, and runtimes allow it.
+    spare = {formal.name for formal in defs.get_schema(op).inputs if formal.option == options.Optional}
+    operands = {
+        position: formal.name
+        for position, formal in enumerate(schema.inputs)
+        if formal.option == options.Single and formal.name not in spare
+    }
     return operands, [name for name, attribute in schema.attributes.items() if attribute.required]

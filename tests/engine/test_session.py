@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.engine.support import assert_close, random_feed
+from tests.engine.support import assert_close, kernels, random_feed
 from tests.support.graphs import graph, normal
 from ulpine.engine import Engine, adapters, compiler, stretches, tuning
 from ulpine.engine.gpu.memory import Working
@@ -136,6 +136,18 @@ def test_a_fast_candidate_that_is_slightly_wrong_is_refused(cache, monkeypatch):
 
     monkeypatch.setattr(compiler, "contraction", faulty)
     assert "4x8" in tuned_kernel()
+
+
+def test_split_products_of_one_operand_can_win(cache, monkeypatch):
+    """The second waits for the first, so they share no kernel. With their results exposed for vetting, they could."""
+    text = "g (float[16,256] x) => (float y) { a = MatMul(x, w)\n s = Sigmoid(a)\n b = MatMul(x, v)\n y = Mul(s, b) }"
+    gated = graph(text, w=normal(256, 32), v=normal(256, 32, seed=1))
+    monkeypatch.setattr(
+        Player, "time", lambda p, _: ({}, [0 if "splits" in d.kernel else 1 for d in p.plan.dispatches])
+    )
+    engine, feed = Engine(gated, tune=True, target=Target(cores=128)), random_feed(gated)
+    assert_close(engine.run(feed), gated, feed)
+    assert kernels(engine) == ["product", "sum"] * 2
 
 
 @pytest.mark.parametrize("damage", [b"\xff{", b"[1]", b""])

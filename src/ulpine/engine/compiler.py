@@ -24,6 +24,7 @@ from ulpine.engine.wgsl.rows import rows
 from ulpine.engine.wgsl.writer import Kernel, Setting
 from ulpine.errors import BackendError
 
+Divide: TypeAlias = Callable[[Group, Target], Division]
 _Written: TypeAlias = dict[Hashable, tuple[list[Kernel], list[Tensor]]]  # by their groups' likeness
 
 
@@ -38,7 +39,7 @@ def divisions(group: Group, target: Target) -> Sequence[Division]:
     return blockings(first, root, target)
 
 
-def _likeliest(group: Group, target: Target) -> Division:
+def likeliest(group: Group, target: Target) -> Division:
     return divisions(group, target)[0]
 
 
@@ -47,7 +48,7 @@ class Compiler:
     target: Target
     fuse: bool = True
     validate: bool = False
-    divide: Callable[[Group, Target], Division] = _likeliest
+    divide: Divide = likeliest
     # For each kernel's nodes and outline: its numbers when it was first written, and which have changed since.
     seen: dict[tuple[tuple[str, ...], str], tuple[list[str], set[int]]] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)  # so that all plans hold one copy of each

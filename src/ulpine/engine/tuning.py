@@ -11,7 +11,7 @@ import json
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,12 +20,12 @@ from pathlib import Path
 import numpy as np
 from platformdirs import user_cache_path
 
-from ulpine.engine.compiler import Compiler, divisions
+from ulpine.engine.compiler import Compiler, Divide, divisions, likeliest
 from ulpine.engine.gpu.device import AdapterInfo, Device
 from ulpine.engine.gpu.player import Player
 from ulpine.engine.groups import Group
 from ulpine.engine.ir.tensor import Constant, Contraction, Tensor
-from ulpine.engine.plan import Plan, Target
+from ulpine.engine.plan import Plan
 from ulpine.engine.tiling import Division
 from ulpine.engine.tracing import Trace
 from ulpine.errors import BackendError, NoReferenceError
@@ -116,9 +116,9 @@ class Tuner:
                 contest.roots.append(group.root)
         return contests
 
-    def _trial(self, results: Mapping[str, Tensor], divide: Callable[[Group, Target], Division]) -> Plan:
+    def _trial(self, results: Mapping[str, Tensor], divide: Divide, fuse: bool = True) -> Plan:
         """A plan whose kernels are being compiled."""
-        compiler = replace(self.compiler, divide=divide, seen={}, sources={})
+        compiler = replace(self.compiler, fuse=fuse and self.compiler.fuse, divide=divide, seen={}, sources={})
         return compiler.compile(results, partial(self.device.pipeline, checked=self.checked))
 
     def _race(self, trace: Trace, values: Mapping[str, Array], contests: Mapping[str, _Contest]) -> dict[str, Division]:
@@ -154,19 +154,16 @@ class Tuner:
         seen = {name: tensor.value for name, tensor in tensors.items() if isinstance(tensor, Constant)}
         if exposed := {name: tensor for name, tensor in tensors.items() if name not in seen}:
             with suppress(BackendError, NoReferenceError):  # what cannot be vetted keeps its default
-                plan = self._trial(exposed, _by_root(contests, fastest))
+                # Fused anew, these products could fall into other kernels, for which their tilings were not made.
+                plan = self._trial(exposed, _by_root(contests, fastest), fuse=False)
                 seen |= Player(self.device, plan, self.checked).run(values)
                 chosen |= {key: fastest[key] for key, node in nodes.items() if is_right(node, seen)}
         return chosen
 
 
-def _by_root(contests: Mapping[str, _Contest], chosen: Mapping[str, Division]) -> Callable[[Group, Target], Division]:
+def _by_root(contests: Mapping[str, _Contest], chosen: Mapping[str, Division]) -> Divide:
     by_root = {root: division for key, division in chosen.items() for root in contests[key].roots}
-
-    def divide(group: Group, target: Target) -> Division:
-        return by_root[group.root] if group.root in by_root and not group.attention else divisions(group, target)[0]
-
-    return divide
+    return lambda group, target: by_root.get(group.root) or likeliest(group, target)
 
 
 def is_right(node: Node, seen: Mapping[str, Array]) -> bool:

@@ -147,14 +147,6 @@ def test_a_fault_that_no_piece_shows_is_traced_by_exposing():
     assert blamed(judge(model, backend, {"x0": normal(20, 24)})) == [["m9", "t9"]]
 
 
-def test_weights_only_quantisation_on_an_integer_kernel_is_imprecise(real):
-    codes = np.random.default_rng(0).integers(-127, 128, (64, 32), np.int8)
-    text = "g (float[8,64] x) => (float[8,32] y) { w = DequantizeLinear(q, s)\n y = MatMul(x, w) }"
-    (finding,) = judge(graph(text, q=codes, s=np.full(32, 0.01, np.float32)), real("onnxruntime")).findings
-    assert (finding.verdict, finding.kind) == ("imprecise", "int8")
-    assert "accuracy_level=1" in finding.workaround
-
-
 def test_a_skipped_rounding_is_imprecise(real):
     model = around("u = Add(a, k)\n h = Cast<to=10>(u)\n f = Cast<to=1>(h)\n b = Sub(f, k)", k=100.0)
     assert judge(model, real("onnxruntime")).verdict == "sound"

@@ -11,6 +11,8 @@ from ulpine.numerics.compare import finite_part
 from ulpine.numerics.formats import FLOAT32, TF32, Array, Format, format_of, is_float
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops import has_products
+from ulpine.ops.block_quantized import int8_error
+from ulpine.ops.node import Node
 from ulpine.ops.record import Call, Result
 
 
@@ -21,6 +23,7 @@ class Arithmetic:
     storage: Format | None = None  # tensors are kept in this narrower format
     factors: Format | None = None  # the factors of sums of products are rounded to this
     accumulator: Format | None = None  # float16 sums are accumulated in this
+    quantising: frozenset[Node] = frozenset()  # products that round their first factor to 8 bits
 
     @property
     def declared(self) -> Arithmetic:
@@ -39,6 +42,14 @@ class Arithmetic:
         return (
             replace(self, factors=TF32) if format is TF32 else replace(self, storage=_narrowest(format, self.storage))
         )
+
+    def quantising_at(self, node: Node) -> Arithmetic:
+        return replace(self, quantising=self.quantising | {node})
+
+    def format_at(self, node: Node) -> str:
+        """The name of the narrower format that the node is held to; empty if there is none."""
+        format = self.storage or self.factors
+        return "int8" if node in self.quantising else format.name if format else ""
 
     def rounding(self, call: Call, result: Result) -> Rounding:
         format = _narrowest(declared_format(call, result), self.storage)
@@ -75,6 +86,8 @@ class Arithmetic:
         and pass bf16 on. A Cast is given no such doubt: its purpose is the rounding.
         """
         value, dtype = call.values[index], call.dtypes[index]
+        if index == 0 and call.node in self.quantising:
+            return _quantising_error(call)
         if not isinstance(value, np.ndarray) or dtype is None or not is_float(dtype):
             return None
         if call.node.op == "Cast" and not self.storage:
@@ -85,6 +98,20 @@ class Arithmetic:
         if static:  # it was given exactly, so it moves only if it is off the grid
             return None if format.holds(value) else store_error(value, format)
         return store_error(value, format)
+
+
+def _quantising_error(call: Call) -> Array:
+    """That of one scale for each row, which is the coarsest in use. No code is over 255 from its zero point."""
+    x = call[0]
+    if not is_float(x.dtype):
+        return int8_error(np.full(x.shape, 255.0))
+    peaks = finite_part(np.abs(x)).max(summed_axis(call), keepdims=True, initial=0)
+    return np.broadcast_to(int8_error(peaks), x.shape)
+
+
+def summed_axis(call: Call) -> int:
+    """Of the first factor of a matrix product."""
+    return 0 if call.attr("transA") else -1
 
 
 def declared_format(call: Call, result: Result) -> Format:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpine.diagnose.bench import Bench, Outputs, Standing
+from ulpine.diagnose.bench import Bench, Failure, Outputs, Standing
 from ulpine.diagnose.envelope import keep
 from ulpine.diagnose.findings import NodeResult, Place, Status
 from ulpine.diagnose.options import Progress
@@ -35,6 +35,7 @@ class Audit:
     results: dict[Node, NodeResult] = field(default_factory=dict)
     suspects: list[Node] = field(default_factory=list)
     formats: dict[Node, tuple[str, bool]] = field(default_factory=dict)  # of imprecise nodes, and whether proved there
+    witnesses: dict[str, Failure] = field(default_factory=dict)  # for a format that a lone node need not show
     opaque: set[Node] = field(default_factory=set)  # no reference run can pass through these: unknown, random or open
     draws: set[Node] = field(default_factory=set)  # the random ones
     saturated: set[Node] = field(default_factory=set)  # stand-ins for infinity that the backend holds in 32 bits

@@ -92,10 +92,10 @@ class Bench:
             self.proofs.setdefault(hypothesis.format.name, call.node)
             self.arithmetic = self.arithmetic.knowing(hypothesis.format)
             return Standing("imprecise", ruling, hypothesis.format.name, proved=True)
-        if format := self.arithmetic.storage or self.arithmetic.factors:
+        if format := self.arithmetic.format_at(call.node):
             ruling = rule_blurred(call, got, self.arithmetic.with_wide_sums, static)
             if passes(ruling):
-                return Standing("imprecise", ruling, format.name)
+                return Standing("imprecise", ruling, format)
         return Standing("suspect", ruling)
 
     def is_wrong(self, piece: Piece, got: Outputs, sample: Outputs | None = None) -> Ruling | None:

@@ -106,7 +106,13 @@ def _faults_within(bench: Bench, audit: Audit, node: Node) -> list[Fault]:
             name: (value, dtype) for name, value, dtype in zip(inner.inputs, call.values, call.dtypes, strict=True)
         }
         failure = bench.trial(cut(replace(piece.graph, nodes=(inner,)), [inner], values, audit.static), bench.is_wrong)
-        if failure and not _other_reading(bench, failure) and not excuse(bench, failure):
+        if not failure or _other_reading(bench, failure):
+            continue
+        if excused := excuse(bench, failure):
+            if excused.imprecise:
+                audit.formats[node] = excused.note, True
+                audit.witnesses.setdefault(excused.note, replace(failure, test=bench.is_imprecise))
+        else:
             pattern, words = explain(bench, failure)
             cause = f"{inner.label} ({inner.op}) in its body is wrong: {words}"
             audit.amend(node, "wrong", cause)
@@ -152,7 +158,7 @@ def convict(bench: Bench, audit: Audit, failure: Failure) -> Fault | None:
             audit.amend(node, "unjudged", doubt, failure.ruling)
             return Fault("undecided", "ambiguous", (node,), doubt, evidence, failure)
         if excused := excuse(bench, failure):
-            _enter_excuse(audit, node, excused)
+            enter_excuse(audit, node, excused)
             return None
     if node in audit.draws:
         fault = draw_fault(bench, failure)
@@ -163,7 +169,7 @@ def convict(bench: Bench, audit: Audit, failure: Failure) -> Fault | None:
     return fault
 
 
-def _enter_excuse(audit: Audit, node: Node, excused: Excuse) -> None:
+def enter_excuse(audit: Audit, node: Node, excused: Excuse) -> None:
     if excused.imprecise:
         audit.formats[node] = excused.note, True
         audit.amend(node, "imprecise", excused.note, excused.ruling)

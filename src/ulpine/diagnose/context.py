@@ -32,12 +32,15 @@ def context_faults(bench: Bench, audit: Audit, search: Search, confirmed: Confir
             search.exhaust(search.around(node))
         if node in search.barred:
             continue
-        if _reads_from(audit, node, [*convicted, *search.faults]):
+        standing = bench.stand(audit.call(node), audit.got(node), audit.static)
+        if standing.status != "suspect":  # by what the search has proved since
+            audit.enter(node, standing)
+        elif _reads_from(audit, node, [*convicted, *search.faults]):
             audit.clear(node, "right alone; it reads from a faulty node or group")
         elif final.isdisjoint(node.writes) and confirmed.misread.issuperset(node.writes):
             audit.clear(node, "only its exposed copy is wrong: the nodes after it read the right value")
         else:
-            ruling = bench.stand(audit.call(node), audit.got(node), audit.static).ruling
+            ruling = standing.ruling
             pattern, words = explain_values(worst_of(ruling))
             cause = f"{words}, though only within the whole model"
             evidence = (*describe(ruling), "It is right alone and among its neighbours.")

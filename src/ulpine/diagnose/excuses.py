@@ -13,11 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from ulpine.diagnose.arithmetic import declared_format
+from ulpine.diagnose.arithmetic import declared_format, summed_axis
 from ulpine.diagnose.bench import Bench, Failure, lone_call
 from ulpine.diagnose.precision import NARROW_FORMATS, is_varied
 from ulpine.diagnose.ruling import Ruling, passes, rule, worst_of
-from ulpine.graph.cut import Piece
+from ulpine.diagnose.window import rule_blurred
+from ulpine.errors import NoReferenceError
+from ulpine.graph.cut import Piece, expose, static_names
+from ulpine.graph.evaluate import call_of, declared_step, evaluate, typed
 from ulpine.numerics.compare import magnitude
 from ulpine.numerics.formats import FLOAT16, Array, is_float
 from ulpine.ops import compute, has_products
@@ -28,6 +31,9 @@ _TRANSFORM_GAIN = 4
 _PROBES = 8  # a wrong value fits a format's rounding by chance once in a hundred at most
 # A narrow sum that overflows or stalls ruins its result: an error past this share of the range is no imprecision.
 RUINED = 0.25
+# Matrix products with a rounded result. MatMulInteger's is exact, so nothing excuses an error in it.
+_MATRIX_PRODUCTS = {"MatMul", "Gemm", "MatMulNBits", "MatMulBnb4"}
+_MATRIX_PRODUCTS |= {"QLinearMatMul", "QGemm", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"}
 
 
 @dataclass(frozen=True)
@@ -41,13 +47,17 @@ def excuse(bench: Bench, failure: Failure) -> Excuse | None:
     """What explains a lone node's excess error, if anything does."""
     rng = np.random.default_rng(bench.seed)
     hypotheses = (_narrower_format, _roundings_in_step, _transformed_convolution, _float16_accumulator)
-    return next(filter(None, (hypothesis(bench, failure, rng) for hypothesis in hypotheses)), None)
+    excused = next(filter(None, (hypothesis(bench, failure, rng) for hypothesis in hypotheses)), None)
+    return excused or int8_activations(bench, failure)
 
 
 def vanishes(bench: Bench, probe: Piece) -> bool:
     """Whether the backend runs this variant of a failing piece, and gets it right."""
     attempts = bench.attempts(probe)
-    return bool(attempts) and not any(bench.is_wrong(probe, outputs) for outputs in attempts)
+    try:
+        return bool(attempts) and not any(bench.is_wrong(probe, outputs) for outputs in attempts)
+    except NoReferenceError:
+        return False
 
 
 def _narrower_format(bench: Bench, failure: Failure, rng: np.random.Generator) -> Excuse | None:
@@ -90,10 +100,42 @@ def _float16_accumulator(bench: Bench, failure: Failure, rng: np.random.Generato
     if FLOAT16 not in (declared_format(call, result), bench.arithmetic.storage) or not _sums(bench, call, result):
         return None
     ruling = _within(failure, partial(_allowance, bench, accumulator=FLOAT16))
-    if ruling and worst_of(ruling).error <= RUINED and vanishes(bench, on_whole_numbers(failure.piece, rng)):
+    if ruling and worst_of(ruling).error <= RUINED and vanishes(bench, _on_whole_numbers(failure.piece, rng)):
         bench.arithmetic = replace(bench.arithmetic, accumulator=FLOAT16)
         return Excuse("float16-accumulation", ruling, imprecise=True)
     return None
+
+
+def int8_activations(bench: Bench, failure: Failure) -> Excuse | None:
+    """A product with quantised weights, for which the runtime quantises the activations too, to use an integer kernel.
+
+    The piece may also hold the nodes that unpack the weights. The product is held to 8 bits from then on.
+    """
+    piece = failure.piece
+    *makers, last = piece.graph.nodes
+    if last.op not in _MATRIX_PRODUCTS or last in bench.arithmetic.quantising or last.inputs[0] not in piece.feed:
+        return None
+    static = static_names(piece.graph)
+    has_codes = any(x.dtype.itemsize == 1 and x.ndim for x in piece.graph.weights.values())
+    if not has_codes or not all(static.issuperset(node.writes) for node in makers):
+        return None
+    values = {**piece.operands, **evaluate(expose(piece.graph), piece.feed, declared_step)}
+    call = call_of(last, {name: typed(value) for name, value in values.items()})
+    assumed = bench.arithmetic.with_wide_sums.quantising_at(last)
+    ruling = rule_blurred(call, [failure.got.get(name) for name in last.outputs], assumed, static)
+    probe = piece.with_operands({last.inputs[0]: _exact_in_int8(call, bench.seed)})
+    if not (passes(ruling) and vanishes(bench, probe)):
+        return None
+    bench.arithmetic = bench.arithmetic.quantising_at(last)
+    return Excuse("int8", ruling, imprecise=True)
+
+
+def _exact_in_int8(call: Call, seed: int) -> Array:
+    """Activations that no choice of scale rounds: zeros and ones; or one code to a row, whatever its zero point."""
+    x = call.values[0]
+    if is_float(x.dtype):
+        return np.asarray(np.random.default_rng(seed).integers(0, 2, x.shape), x.dtype)
+    return np.broadcast_to(x.take([0], summed_axis(call)), x.shape).copy()
 
 
 def _within(failure: Failure, bound: Callable[[Call, Result], Array | float]) -> Ruling | None:
@@ -133,7 +175,7 @@ def _level(piece: Piece, rng: np.random.Generator) -> Piece:
     return piece.with_operands({name: x.astype(inputs[name].dtype) for name, x in level.items()})
 
 
-def on_whole_numbers(piece: Piece, rng: np.random.Generator) -> Piece:
+def _on_whole_numbers(piece: Piece, rng: np.random.Generator) -> Piece:
     """The piece on operands of −1, 0 and 1, whose partial sums even float16 holds exactly."""
     operands = _floats(piece.operands if has_products(piece.graph.nodes[0]) else dict(piece.feed))
     return piece.with_operands({name: rng.integers(-1, 2, x.shape).astype(x.dtype) for name, x in operands.items()})

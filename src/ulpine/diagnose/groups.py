@@ -8,14 +8,12 @@ import numpy as np
 import onnx
 
 from ulpine.diagnose.bench import Bench, Failure
-from ulpine.diagnose.excuses import on_whole_numbers, vanishes
+from ulpine.diagnose.excuses import vanishes
 from ulpine.diagnose.explain import NO_PATTERN, describe, explain, explains, without
 from ulpine.diagnose.faults import Fault
 from ulpine.diagnose.precision import is_varied
-from ulpine.diagnose.ruling import passes, worst_of
-from ulpine.diagnose.window import rule_blurred
-from ulpine.graph.cut import Piece, expose, static_names
-from ulpine.graph.evaluate import call_of, declared_step, evaluate, typed
+from ulpine.diagnose.ruling import worst_of
+from ulpine.graph.cut import Piece
 from ulpine.numerics.compare import magnitude
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, is_float
 from ulpine.ops import has_products
@@ -35,10 +33,6 @@ def group_fault(bench: Bench, failure: Failure) -> Fault:
         cause = f"the backend computes these nodes in {format} when they stand together"
         proof = f"Every value that they deliver lies on {format}'s grid, within that format's rounding."
         return Fault("imprecise", format, nodes, cause, (*evidence, proof), failure)
-    if _quantises_activations(bench, failure):
-        cause = "the backend quantises the activations to 8 bits, where the model quantises only the weights"
-        proof = "The error is within that of 8-bit activations, and vanishes on inputs that 8 bits hold exactly."
-        return Fault("imprecise", "int8", nodes, cause, (*evidence, proof), failure)
     if _needs_eighth_bit(bench, failure):
         cause = "the integer kernel is wrong on 8-bit weights, as on x86 without VNNI, where pairs of products saturate"
         proof = "The same nodes are right once the weights' codes are halved, as a quantiser's reduce_range does."
@@ -49,23 +43,6 @@ def group_fault(bench: Bench, failure: Failure) -> Fault:
     return Fault(
         "wrong", "group", nodes, cause if pattern == NO_PATTERN else f"{cause}: {words}", evidence, failure, pattern
     )
-
-
-def _quantises_activations(bench: Bench, failure: Failure) -> bool:
-    """Whether a product with quantised weights ran on an integer kernel, each row scaled to ±127."""
-    piece = failure.piece
-    *makers, last = piece.graph.nodes
-    static = static_names(piece.graph)
-    if last.op not in ("MatMul", "Gemm") or last.inputs[0] not in piece.feed:
-        return False
-    if not all(node.op == "DequantizeLinear" and node.outputs[0] in static for node in makers):
-        return False
-    values = {**piece.operands, **evaluate(expose(piece.graph), piece.feed, declared_step)}
-    call = call_of(last, {name: typed(value) for name, value in values.items()})
-    half_step = np.broadcast_to(np.abs(call[0]).max(-1, keepdims=True) / 254, call[0].shape)
-    got = [failure.got.get(name) for name in last.outputs]
-    within = passes(rule_blurred(call, got, bench.arithmetic, static, {last.inputs[0]: half_step}))
-    return within and vanishes(bench, on_whole_numbers(piece, np.random.default_rng(bench.seed)))
 
 
 def _needs_eighth_bit(bench: Bench, failure: Failure) -> bool:

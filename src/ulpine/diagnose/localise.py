@@ -10,7 +10,8 @@ from itertools import chain
 
 from ulpine.diagnose.audit import Audit
 from ulpine.diagnose.bench import Bench, Failure, is_single
-from ulpine.diagnose.confirm import convict
+from ulpine.diagnose.confirm import convict, enter_excuse
+from ulpine.diagnose.excuses import int8_activations
 from ulpine.diagnose.faults import Fault
 from ulpine.diagnose.groups import group_fault
 from ulpine.diagnose.options import Progress
@@ -89,11 +90,22 @@ class Search:
                 return
 
     def accuse(self, failure: Failure) -> None:
-        self.barred.update(failure.piece.graph.nodes)
+        quantising = self._bench.arithmetic.quantising
         if is_single(failure.piece):
             self.faults.extend(filter(None, [convict(self._bench, self._audit, failure)]))
-            return
+        else:
+            self._accuse_group(failure)
+        if quantising == self._bench.arithmetic.quantising:
+            self.barred.update(failure.piece.graph.nodes)
+        else:  # a product that is now held to 8 bits stays in the search, since it may be fused wrongly too
+            self._tried = {key: None for key, failed in self._tried.items() if not failed}
+
+    def _accuse_group(self, failure: Failure) -> None:
         self._known.add(tuple(sorted(node.op for node in failure.piece.graph.nodes)))
+        if excused := int8_activations(self._bench, failure):
+            enter_excuse(self._audit, failure.piece.graph.nodes[-1], excused)
+            self._audit.witnesses.setdefault(excused.note, replace(failure, test=self._bench.is_imprecise))
+            return
         fault = group_fault(self._bench, failure)
         for node in failure.piece.graph.nodes:
             if fault.verdict == "wrong" or node in fault.nodes:

@@ -23,10 +23,14 @@ def _fault(bench: Bench, audit: Audit, format: str) -> Fault:
     proved = [node for node in nodes if audit.formats[node][1]]
     # A sum of products is the likeliest to keep its format when it is cut out.
     witnesses = sorted(proved or nodes, key=lambda node: not has_products(node))[:_WITNESSES]
-    failure = next(filter(None, (bench.trial(audit.cut([node]), bench.is_imprecise) for node in witnesses)), None)
+    trials = (bench.trial(audit.cut([node]), bench.is_imprecise) for node in witnesses)
+    failure = audit.witnesses.get(format) or next(filter(None, trials), None)
     if format == "float16-accumulation":
         cause = "sums are accumulated in float16, where float32 is usual"
         proof = "The error is within that of float16 partial sums, and vanishes on operands whose sums are exact."
+    elif format == "int8":
+        cause = "the backend rounds the activations to 8 bits on a scale of its own, which the model does not ask for"
+        proof = "The error is within that of 8-bit activations, and vanishes on inputs that 8 bits hold exactly."
     else:
         cause = f"the backend computes in {format} where the model declares {audit.results[witnesses[0]].dtype}"
         proof = (

@@ -42,6 +42,11 @@ def _unpacked(packed: Array, bits: int) -> Array:
     return np.asarray(codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits))
 
 
+def int8_error(peak: Array) -> Array:
+    """What a factor may be off by in 8 bits: half a step, where 127 steps reach the `peak` that shares its scale."""
+    return np.asarray(_TAIL * peak / 254)
+
+
 def _activations(call: Call) -> Term:
     """The first factor, with the error that `accuracy_level` lets a kernel give it."""
     a, level, block = operand(call, 0), call.attr("accuracy_level", 0), call.attr("block_size")
@@ -51,10 +56,9 @@ def _activations(call: Call) -> Term:
         if level != _INT8_LEVEL:
             return _CONVERSIONS[level] * size
         depth = size.shape[-1]
-        # Half a step, where 127 steps reach the largest of a block. Shaders take blocks of at least 128.
-        span = max(block, 128) if rounding.shader else block
+        span = max(block, 128) if rounding.shader else block  # shaders take blocks of at least 128
         peaks = np.maximum.reduceat(size, np.arange(0, depth, span), -1)
-        return np.asarray(_TAIL * peaks.take(np.arange(depth) // span, -1) / 254)
+        return int8_error(peaks.take(np.arange(depth) // span, -1))
 
     return Term(a.value, (a,), both, slack) if level == _INT8_LEVEL or level in _CONVERSIONS else a
 

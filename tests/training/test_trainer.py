@@ -162,6 +162,26 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_left_alone(tmp_path):
         assert path.read_bytes() == content
 
 
+def labelled():
+    return model(
+        """g (float[n,1,4,4] image) => (float[n,3] scores, string[n] name) {
+            flat = Flatten(image)
+            scores = MatMul(flat, weight)
+            best = ArgMax<axis=1, keepdims=0>(scores)
+            name = Gather(names, best)
+        }""",
+        weight=normal(16, 3),
+        names=np.array(["cat", "dog", "emu"], object),
+    )
+
+
+@pytest.mark.parametrize("options", [{"network": labelled}, {"seed": np.int64(3)}], ids=["strings", "NumPy seed"])
+def test_a_checkpoint_is_written_and_taken_up_again(tmp_path, options):
+    first = trainer("numpy", checkpoint=tmp_path / "run.safetensors", guard=None, **options)
+    first.fit(batches(), 2)
+    assert trainer("numpy", checkpoint=tmp_path / "run.safetensors", guard=None, **options).step == 2
+
+
 def test_batch_norm_keeps_running_statistics():
     text = """g (float[n,3,2] x) => (float[n,3,2] y, float[3] new_mean) {
         variance = Identity(scale)

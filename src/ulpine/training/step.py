@@ -75,7 +75,8 @@ class Step:
             attributes = (attribute.SerializeToString() for attribute in node.proto.attribute)
             total = zlib.crc32(b"".join([ascii((node.op, node.inputs, node.outputs)).encode(), *attributes]), total)
         for name in sorted(self.model.weights.keys() - changing):
-            total = zlib.crc32(self.model.weights[name].tobytes(), total)
+            weight = self.model.weights[name]  # one of strings holds addresses, which change with each load
+            total = zlib.crc32(ascii(weight.tolist()).encode() if weight.dtype.hasobject else weight.tobytes(), total)
         return total
 
     def feed(self, number: int, batch: Arrays) -> dict[str, Array]:

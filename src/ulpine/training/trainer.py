@@ -72,7 +72,7 @@ class Trainer:
         self._path = None if checkpoint is None else self._target(checkpoint)
         auditor = Auditor(on) if guard and isinstance(on, str) else None  # first, to start while the graph is built
         spec = on if isinstance(on, str) else on.spec
-        self._step = make_step(load_model(model), loss, optimiser, chosen, seed, spec)
+        self._step = make_step(load_model(model), loss, optimiser, chosen, int(seed), spec)
         self._metadata = metadata_of(model)
         self._good = Snapshot(0, self._step.first_state(), Watch())
         if self._path and self._path.exists():

@@ -237,6 +237,17 @@ def test_bad_batches(batch, words):
         trainer("numpy", guard=None).fit([batch])
 
 
+def test_a_state_under_audit_is_saved_when_progress_raises(tmp_path):
+    def stop(step, loss):
+        if step == 3:
+            raise TimeoutError
+
+    path = tmp_path / "run.safetensors"
+    with trainer("numpy", checkpoint=path) as subject, pytest.raises(TimeoutError):
+        subject.fit(batches(), 9, save_every=3, progress=stop)
+    assert trainer("numpy", checkpoint=path, guard=None).step == 3
+
+
 def test_the_steps_before_a_bad_batch_are_kept():
     subject = trainer(healthy())
     with pytest.raises(UsageError, match="batch of step 4"):

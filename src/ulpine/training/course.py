@@ -67,12 +67,16 @@ class Course:
         assert self._sentry is not None
         return Standard(self._step, self._sentry.new_loop(), self._feeds, self._good.state)
 
-    def run(self) -> Iterator[float]:
-        """Yields each step's loss. When it ends, the last state is good."""
+    def run(self, progress: Callable[[int, float], None] | None) -> list[float]:
+        """Each step's loss. When it returns, the last state is good."""
+        losses = []
         if self._sentry and self._feeds.has(self._first):
             self._sentry.prepare({**self._feeds[self._first], **self._good.state})
         try:
-            yield from self._rounds()
+            for number, loss in enumerate(self._rounds(), self._first):
+                losses.append(loss)
+                if progress:
+                    progress(number, loss)
         except Exception as error:
             if not isinstance(error, Alarm):  # the states that are under audit are still worth keeping
                 self._settle(0)
@@ -80,6 +84,7 @@ class Course:
         self._settle(0)
         if self._feeds.failure:
             raise self._feeds.failure
+        return losses
 
     def _rounds(self) -> Iterator[float]:
         length = 1

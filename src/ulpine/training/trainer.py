@@ -142,18 +142,14 @@ class Trainer:
             raise UsageError(f"States cannot be saved every {save_every} steps; choose at least 1.")
         if self._is_fitting:
             raise UsageError("`fit` was called from within `fit`; let the first call end.")
-        feeds, losses = Feeds(self._step, batches, self.step + 1, steps), []
+        feeds = Feeds(self._step, batches, self.step + 1, steps)
         self._loop.load(self._good.state)
         course = Course(self._step, self._loop, feeds, self._good, self._sentry, self._keep, save_every)
         self._is_fitting = True
         try:
-            for number, loss in enumerate(course.run(), self.step + 1):
-                losses.append(loss)
-                if progress:
-                    progress(number, loss)
+            return course.run(progress)
         finally:
             self._is_fitting = False
-        return losses
 
     def _keep(self, snapshot: Snapshot) -> None:
         self._good = snapshot

@@ -132,6 +132,11 @@ def test_a_malformed_node_is_named_at_any_depth(spoil, words):
         load_model(proto)
 
 
+def test_a_number_cannot_stand_for_a_word():
+    with pytest.raises(UsageError, match="lacks a text in its attribute auto_pad"):
+        ulpine.gradient(model("g (float[1,3,6,8] x) => (float y) { y = Conv<auto_pad=3>(x, w) }", w=W), wrt=["x"])
+
+
 def test_nan_among_the_inputs_is_pointed_out(real):
     (result,) = ulpine.check("m.onnx", real("numpy"), inputs=np.full_like(X, np.nan)).results
     assert "144 of 144 are NaN" in result.inputs[0]

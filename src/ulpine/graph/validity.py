@@ -86,6 +86,9 @@ def _lack(node: Node) -> str:
     for position, name in operands.items():
         if not any(node.inputs[position : position + 1]):
             return f"its operand {name}"
+    for name in _textual(node.op, node.opset):
+        if not isinstance(node.attrs.get(name, ""), str):
+            return f"a text in its attribute {name}"
     return next((f"its attribute {name}" for name in attributes if name not in node.attrs), "")
 
 
@@ -103,3 +106,10 @@ def _required(op: str, opset: int) -> tuple[dict[int, str], list[str]]:
         if formal.option == options.Single and formal.name not in spare
     }
     return operands, [name for name, attribute in schema.attributes.items() if attribute.required]
+
+
+@cache
+def _textual(op: str, opset: int) -> list[str]:
+    """The attributes that hold a word, such as a mode, for which no number can stand."""
+    attributes = defs.get_schema(op, opset).attributes if defs.has(op, opset) else {}
+    return [name for name, attribute in attributes.items() if attribute.type == defs.OpSchema.AttrType.STRING]

@@ -55,7 +55,8 @@ def _core():
 
 
 def on_openvino(graph, feed):
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    # On a processor with VNNI it would otherwise quantise whatever meets an integer weight.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0, "INFERENCE_NUM_THREADS": 1}
     try:
         model = _core().compile_model(_core().read_model(to_proto(graph).SerializeToString()), "CPU", settings)
         results = model([next(feed[name] for name in port.names if name in feed) for port in model.inputs])

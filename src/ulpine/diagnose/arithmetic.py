@@ -142,7 +142,7 @@ def is_small_whole(value: Array) -> bool:
     """Whether all elements are integers that every format holds, as in masks and counts. These suffer no rounding."""
     return all(
         np.array_equal(part, np.clip(np.rint(part), -256, 256))
-        for part in (value[..., :8] if value.ndim else value, value)  # a glance rules out most tensors
+        for part in (value.flat[:64], value)  # a glance rules out most tensors
     )
 
 

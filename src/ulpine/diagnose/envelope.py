@@ -85,6 +85,8 @@ class Envelope:
             ruling = self._rule(got, self.reruns(count))
             if passes(ruling):
                 return ruling
+            if count == 1 and (part := self._behind({c.name for c in ruling if not c.passes})):
+                return [*(c for c in ruling if c.passes), *part.rule(got)]
             if count >= 2 and any(map(_is_hopeless, ruling)):
                 break
         if not any(self._reruns):
@@ -104,6 +106,17 @@ class Envelope:
             with ThreadPoolExecutor(2) as pool:
                 self._reruns += pool.map(self._rerun, [partial(self._noisy, noise=noise) for noise in noises])
         return self._reruns[: 2 * count]
+
+    def _behind(self, names: set[str]) -> Envelope | None:
+        """The envelope of just these outputs, if most of the graph can be left out of its reruns."""
+        graph = self._piece.graph
+        needed = upstream(graph, names)
+        if not names <= self.exact.keys() or len(needed) > len(graph.nodes) // 2:
+            return None
+        nodes = tuple(node for node in graph.nodes if node in needed)
+        outputs = tuple(port for port in graph.outputs if port.name in names)
+        piece = Piece(replace(graph, nodes=nodes, outputs=outputs, source=None), self._piece.feed)
+        return Envelope(piece, self._arithmetic, self._seed) if nodes else None
 
     @cached_property
     def _declared(self) -> Mapping[str, Value]:

@@ -47,7 +47,8 @@ class Format:
 
     def holds(self, x: Array) -> bool:
         """Whether every value of `x` lies on this format's grid."""
-        return bool(np.array_equal(self.round(x), x, equal_nan=True))
+        parts = np.asarray(x).flat[:64], x  # a glance rules out most tensors
+        return all(np.array_equal(self.round(part), part, equal_nan=True) for part in parts)
 
 
 @cache

@@ -147,6 +147,40 @@ def test_a_fault_that_no_piece_shows_is_traced_by_exposing():
     assert blamed(judge(model, backend, {"x0": normal(20, 24)})) == [["m9", "t9"]]
 
 
+def reading_an_input(*labels):
+    """Chooses a fusion, but only where its first node reads an input of the graph."""
+
+    def chosen(node, g):
+        first = next((other for other in g.nodes if other.label == labels[0]), None)
+        return fused(*labels)(node, g) and first.inputs[0] in (port.name for port in g.inputs)
+
+    return chosen
+
+
+def test_a_fault_that_only_a_cut_sets_off_is_noted_and_accuses_no_one():
+    narrow = faulty(reading_an_input("m2", "t2"), editing(np.negative), narrow_step(BFLOAT16))
+    wider = fused("m5", "t5")  # a healthy fusion, since identical runs would call for no search
+    result = judge(
+        deep(6), Stepped(lambda call, g: declared_step(call) if wider(call.node, g) else narrow.step(call, g))
+    )
+    assert [finding.kind for finding in result.findings] == ["bf16"]
+    assert "does not reach. Cut out, m2 (MatMul) and 1 more node" in result.notes[0]
+
+
+def test_the_same_fault_is_accused_where_the_model_reaches_it():
+    backend = faulty(reading_an_input("m0", "t0"), editing(np.negative), narrow_step(BFLOAT16))
+    assert blamed(judge(deep(6), backend)) == [["m0", "t0"]]
+
+
+def test_a_real_fault_of_those_nodes_is_still_found_behind_their_feeders():
+    of_cut, always = reading_an_input("m2", "t2"), fused("m2", "t2")
+    bf16 = narrow_step(BFLOAT16)
+    steps = faulty(of_cut, editing(np.negative), bf16).step, faulty(always, editing(lambda y: y * 1.5), bf16).step
+    backend = Stepped(lambda call, g: steps[not of_cut(call.node, g)](call, g))
+    (nodes,) = blamed(judge(deep(6), backend))
+    assert {"m2", "t2"} <= set(nodes)
+
+
 def test_a_skipped_rounding_is_imprecise(real):
     model = around("u = Add(a, k)\n h = Cast<to=10>(u)\n f = Cast<to=1>(h)\n b = Sub(f, k)", k=100.0)
     assert judge(model, real("onnxruntime")).verdict == "sound"

@@ -131,7 +131,7 @@ def _find_faults(
     wrong = any(fault.verdict == "wrong" for fault in faults)
     words = steadiness.words + (" within rounding" if steadiness.varies and not wrong else "") + steadiness.where
     faults += type_faults(bench, found, outputs or {}) + precision_faults(bench, found)
-    notes, fixed = [], found.free_of(found.opaque)
+    notes, fixed = _of_cuts(search), found.free_of(found.opaque)
     if outputs is not None and not wrong:
         # Behind a random or unknown node, only the exposed run can be set beside float64.
         judged = {
@@ -148,6 +148,15 @@ def _find_faults(
         notes.append(f"Not compared with --expected, since no one result is the right one there: {', '.join(loose)}.")
     faults += expected_faults(bench, found, influence, outputs or {}, {n: expected[n] for n in expected if n in fixed})
     return faults + _gaps(found, faults, runs), words, notes
+
+
+def _of_cuts(search: Search) -> list[str]:
+    """A note on the first group that fails only when cut out. The others tend to be its repeats."""
+    return [
+        f"The backend has a fault that this model does not reach. Cut out, {first.label} ({first.op}) and "
+        f"{count(len(others), 'more node')} are wrong; behind the nodes that feed them, they are right."
+        for first, *others in list(search.feeders)[:1]
+    ]
 
 
 def _furthest(runs: Sequence[Outputs], found: Audit, influence: Influence) -> Outputs | None:

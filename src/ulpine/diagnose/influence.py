@@ -17,7 +17,7 @@ from ulpine.diagnose.faults import Fault
 from ulpine.diagnose.ruling import Ruling, pairs, rule, worst_of
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Piece
-from ulpine.graph.evaluate import Typed, declared_step, evaluate
+from ulpine.graph.evaluate import Step, Typed, declared_step, evaluate
 from ulpine.numerics.compare import unmasked
 from ulpine.numerics.formats import FLOAT32, format_of, is_float
 from ulpine.ops import compute
@@ -76,6 +76,18 @@ class Influence:
             sides = zip(results, compute(audit.call(call.node)), audit.got(call.node), strict=False)
             return [(_replayed(result.value, own.value, got), result.dtype) for result, own, got in sides]
 
+        return self._distance_by(step)
+
+    def of_values(self, values: Outputs) -> float:
+        """How far the outputs are off if these tensors take these values."""
+
+        def step(call: Call) -> list[Typed]:
+            kept = (keep(call, result, self._audit.static) for result in compute(call))
+            return [(values.get(name, x), dtype) for name, (x, dtype) in zip(call.node.outputs, kept, strict=False)]
+
+        return self._distance_by(step)
+
+    def _distance_by(self, step: Step) -> float:
         try:
             return self.distance(evaluate(self.piece.graph, self.piece.feed, step))
         except NoReferenceError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from itertools import chain
 from ulpine.diagnose.audit import Audit
 from ulpine.diagnose.bench import Bench, Failure, is_single
 from ulpine.diagnose.confirm import convict, enter_excuse
-from ulpine.diagnose.excuses import int8_activations
+from ulpine.diagnose.excuses import int8_activations, vanishes
 from ulpine.diagnose.faults import Fault
 from ulpine.diagnose.groups import group_fault
 from ulpine.diagnose.options import Progress
@@ -28,6 +28,7 @@ _WINDOW = 32
 # windows are then tried, many to a run: with gaps between them they stand apart, like the teeth of a comb. A tooth
 # holds the longest fusion that is common: a product, its bias, a residual and an activation.
 _TOOTH, _PITCH, _TEETH = 4, 6, 12
+_FEEDERS = 4  # steps back from a group: past the Reshape and Transpose that it may absorb, to nodes that compute
 
 
 class Search:
@@ -41,6 +42,9 @@ class Search:
         self._known: set[tuple[str, ...]] = set()  # the operators of each group found
         self.barred = {*barred, *audit.opaque}
         self.faults: list[Fault] = []
+        # Groups that are wrong only when cut off from the nodes that feed them, which therefore go with them.
+        self.feeders: dict[tuple[Node, ...], set[Node]] = {}
+        self.is_absent: Callable[[Failure], bool] = lambda _: False  # from the untouched model, as its outputs prove
         self.order = [
             node
             for node in neighbourly_order(audit.graph, audit.static)
@@ -52,7 +56,7 @@ class Search:
         inner = evaluate(expose(piece.graph), piece.feed, declared_step)
         other = copy(self)
         other._values = self._values | {name: typed(value) for name, value in {**piece.feed, **inner}.items()}
-        other._tried = {}
+        other._tried, other.is_absent = {}, lambda _: False
         return other
 
     def windows(self) -> list[list[Node]]:
@@ -90,6 +94,11 @@ class Search:
                 return
 
     def accuse(self, failure: Failure) -> None:
+        if not is_single(failure.piece):
+            self._known.add(tuple(sorted(node.op for node in failure.piece.graph.nodes)))
+        if feeders := self._curing_feeders(failure):
+            self.feeders[failure.piece.graph.nodes] = feeders
+            return
         quantising = self._bench.arithmetic.quantising
         if is_single(failure.piece):
             self.faults.extend(filter(None, [convict(self._bench, self._audit, failure)]))
@@ -100,8 +109,22 @@ class Search:
         else:  # a product that is now held to 8 bits stays in the search, since it may be fused wrongly too
             self._tried = {key: None for key, failed in self._tried.items() if not failed}
 
+    def _curing_feeders(self, failure: Failure) -> set[Node]:
+        """The nodes behind which the group is right, if its fault is the cut's doing and the model does not have it.
+
+        A runtime treats a graph's inputs unlike its inner tensors, so it may have a fault for the piece alone.
+        """
+        nodes = failure.piece.graph.nodes
+        if is_single(failure.piece) or self._bench.repeat > 1 or nodes in self.feeders:
+            return set()
+        wider = set(nodes)
+        for _ in range(_FEEDERS):
+            names = {name for node in wider for name in node.reads} - self._audit.static
+            wider.update(node for node in self.order if node not in self.barred and not names.isdisjoint(node.writes))
+        is_cured = len(wider) > len(nodes) and vanishes(self._bench, self._cut(self._members(wider)))
+        return wider.difference(nodes) if is_cured and self.is_absent(failure) else set()
+
     def _accuse_group(self, failure: Failure) -> None:
-        self._known.add(tuple(sorted(node.op for node in failure.piece.graph.nodes)))
         if excused := int8_activations(self._bench, failure):
             enter_excuse(self._audit, failure.piece.graph.nodes[-1], excused)
             self._audit.witnesses.setdefault(excused.note, replace(failure, test=self._bench.is_imprecise))
@@ -115,7 +138,7 @@ class Search:
         self.faults.append(fault)
 
     def _passes_screen(self, nodes: Sequence[Node]) -> bool:
-        audit, key = self._audit, frozenset(with_dequantisers(self._audit.graph, nodes))
+        audit, key = self._audit, self._members(nodes)
         if not key or key in self._tried or not all(map(self._is_sample, key)):
             return False
         piece = audit.cut(set(key))
@@ -131,11 +154,21 @@ class Search:
         return result.status == "sound" and is_bounded and node not in self.barred
 
     def _fails(self, nodes: Sequence[Node]) -> Failure | None:
-        key = frozenset(with_dequantisers(self._audit.graph, nodes))
+        key = self._members(nodes)
         if nodes and key not in self._tried:
-            piece = cut(self._audit.graph, key, self._values, self._audit.static)
-            self._tried[key] = self._bench.trial(piece, self._bench.is_wrong)
+            self._tried[key] = self._bench.trial(self._cut(key), self._bench.is_wrong)
         return self._tried.get(key)
+
+    def _members(self, nodes: Collection[Node]) -> frozenset[Node]:
+        """These nodes, and those that have to run with them."""
+        members = with_dequantisers(self._audit.graph, nodes)
+        for group, feeders in self.feeders.items():
+            if members.issuperset(group):
+                members |= with_dequantisers(self._audit.graph, feeders - self.barred)
+        return frozenset(members)
+
+    def _cut(self, nodes: Collection[Node]) -> Piece:
+        return cut(self._audit.graph, nodes, self._values, self._audit.static)
 
     def _like_known(self, nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
         """Runs of the same operators as a group already found: a faulty fusion tends to repeat in every block."""

@@ -23,7 +23,7 @@ from ulpine.graph.cut import Piece, expose, upstream
 from ulpine.graph.model import Graph, Port
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, format_of, is_float
 
-_WORSE = 3  # times as far from float64 as the exposed run
+_WORSE = 3  # times as far from float64 as another run
 
 
 def whole_faults(
@@ -41,6 +41,10 @@ def whole_faults(
     state = Agreement.APART if unjudged or audit.opaque else agreement(outputs, exposed, audit.exact)
     differs = differ(outputs, exposed)
     narrow = _narrow_when_untouched(bench, audit, influence, outputs) if state == Agreement.APART else []
+    # A fault that would move the outputs much further than they are off is not in the untouched model.
+    search.is_absent = lambda failure: (
+        influence.of_values(failure.got) > _WORSE * max(influence.distance(outputs), COVER)
+    )
     windows = search.windows()
     if state > Agreement.SAME or (differs and len(windows) == 1):  # one window costs one run
         search.sweep(progress, windows, screen=len(windows) > 1)

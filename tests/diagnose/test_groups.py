@@ -159,7 +159,7 @@ def reading_an_input(*labels):
 
 def test_a_fault_that_only_a_cut_sets_off_is_noted_and_accuses_no_one():
     narrow = faulty(reading_an_input("m2", "t2"), editing(np.negative), narrow_step(BFLOAT16))
-    wider = fused("m5", "t5")  # a healthy fusion, since identical runs would call for no search
+    wider = fused("t5", "x6")  # a healthy fusion, since identical runs would call for no search
     result = judge(
         deep(6), Stepped(lambda call, g: declared_step(call) if wider(call.node, g) else narrow.step(call, g))
     )

@@ -182,6 +182,8 @@ class Envelope:
         values = list(call.values)
         for index, name in enumerate(call.node.inputs):
             static = name in self._static
+            if static and call.node.op == "Gather":  # few rows of a vast table count, and their reader blurs them
+                continue
             blur = self._arithmetic.blur(call, index, static=static)
             if blur is not None and not (static and blur.size <= _STEERING):
                 values[index] = noise.disturb(values[index], blur, scattered=True)

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ulpine.api.targets import drafts_in, replacing, require_folder, writing
+from ulpine.api.targets import replacing, require_folder, writing
+from ulpine.drafts import drafts_in
 from ulpine.errors import UsageError
 
 _RECORD = ".ulpine-files.json"  # for each file that Ulpine wrote here, its SHA-256

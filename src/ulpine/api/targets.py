@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from ulpine.drafts import drafts_in, hidden_in
 from ulpine.errors import UsageError
 from ulpine.paths import user_path
 
@@ -54,17 +55,6 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
             (drafts / final.name).replace(final)
 
 
-@contextmanager
-def drafts_in(folder: Path) -> Iterator[Path]:
-    """A hidden folder for the time being, from which files can move into `folder` in one step."""
-    drafts = _unused_in(folder)
-    drafts.mkdir()
-    try:
-        yield drafts
-    finally:
-        shutil.rmtree(drafts, ignore_errors=True)
-
-
 def real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))  # `Path.resolve` raises for a link to itself
 
@@ -81,13 +71,8 @@ def _is_stream(target: Path) -> bool:
     return target.exists() and not target.is_file()
 
 
-def _unused_in(folder: Path) -> Path:
-    """On Windows, `tempfile` retries a refusal for hours, and what moves out of its folders stays private."""
-    return folder / f".ulpine-{os.urandom(8).hex()}"
-
-
 def _try_writing(folder: Path) -> None:
-    probe = _unused_in(folder)
+    probe = hidden_in(folder)
     probe.touch(exist_ok=False)
     probe.unlink()
 

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import re
-import tempfile
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,8 +12,8 @@ from ulpine.diagnose.arithmetic import Arithmetic
 from ulpine.diagnose.bench import Failure
 from ulpine.diagnose.envelope import Envelope
 from ulpine.diagnose.findings import Finding
-from ulpine.diagnose.repro import FORMAT, unused_path, write_repro
-from ulpine.errors import UlpineError
+from ulpine.diagnose.repro import write_notes, write_repro
+from ulpine.drafts import write_folder
 from ulpine.graph.cut import Piece, expose
 from ulpine.graph.save import save
 from ulpine.graph.tensors import write_npz
@@ -38,13 +34,6 @@ HERE = Path(__file__).resolve().parent
 {test}'''
 
 
-def with_written_repro(finding: Finding, write: Callable[[], Path]) -> Finding:
-    try:
-        return replace(finding, repro=str(write()))
-    except (OSError, UlpineError) as error:  # the verdict is worth having without it
-        return replace(finding, evidence=(*finding.evidence, f"The repro could not be written: {error}"))
-
-
 def write_case(out: Path, case: Case, finding: Finding, backend: Backend, identity: Identity) -> Path:
     """The whole case, not shrunk, which takes no further run of the backend."""
     if case.script and finding.kind == "distribution":
@@ -63,16 +52,6 @@ def write_case(out: Path, case: Case, finding: Finding, backend: Backend, identi
     return write_repro(out, finding, Failure(piece, {}, ruling, lambda *_: None), backend, identity, _RUNS)
 
 
-def write_folder(out: Path, title: str, fill: Callable[[Path], None]) -> Path:
-    """A new folder under `out`, whole or not at all."""
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
-        draft = Path(scratch, "repro")
-        draft.mkdir()
-        fill(draft)
-        return draft.rename(unused_path(out, re.sub(r"[^A-Za-z0-9-]+", "_", title)))
-
-
 def write_texts(folder: Path, title: str, finding: Finding, spec: str, identity: Identity) -> None:
     where = ", ".join(filter(None, (identity.device, identity.driver, *identity.settings)))
     paragraphs = [
@@ -81,6 +60,4 @@ def write_texts(folder: Path, title: str, finding: Finding, spec: str, identity:
         *finding.evidence,
         "To reproduce, run `python repro.py` in the attached folder. It exits 1 while the fault is there.",
     ]
-    facts = {"backend": spec, "verdict": finding.verdict, "nodes": finding.nodes, "cause": finding.cause}
-    (folder / "repro.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=2) + "\n", encoding="utf-8")
-    (folder / "report.md").write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8", errors="replace")
+    write_notes(folder, finding, spec, "\n\n".join(paragraphs) + "\n")

@@ -11,7 +11,7 @@ from ulpine.checkup.case import Case
 from ulpine.checkup.faults import Sighting, distinct_faults
 from ulpine.checkup.lanes import Lanes
 from ulpine.checkup.outcomes import Outcome
-from ulpine.checkup.repros import with_written_repro, write_case
+from ulpine.checkup.repros import write_case
 from ulpine.checkup.trial import not_run, try_case
 from ulpine.diagnose.findings import Finding
 from ulpine.diagnose.options import Options
@@ -35,7 +35,7 @@ def run_cases(cases: Mapping[tuple[str, str], Case], lanes: Lanes, options: Opti
         hangs = hangs + 1 if outcome.status == "hung" else 0
         return outcome
 
-    def with_repro(numbered: tuple[int, Sighting], backend: Backend) -> Finding:
+    def studied(numbered: tuple[int, Sighting], backend: Backend) -> Finding:
         rank, seen = numbered
         out, case = options.out, cases[seen.outcome.suite, seen.outcome.case]
         if out is None:
@@ -45,7 +45,7 @@ def run_cases(cases: Mapping[tuple[str, str], Case], lanes: Lanes, options: Opti
             for finding in again.faults:
                 if finding.repro and finding.verdict == seen.finding.verdict and finding.places == seen.finding.places:
                     return replace(seen.finding, repro=finding.repro)
-        return with_written_repro(seen.finding, lambda: write_case(out, case, seen.finding, backend, identity))
+        return with_repro(seen.finding, lambda: write_case(out, case, seen.finding, backend, identity))
 
     outcomes: list[Outcome] = []
     for outcome in lanes.map(attempt, list(cases)):
@@ -55,7 +55,7 @@ def run_cases(cases: Mapping[tuple[str, str], Case], lanes: Lanes, options: Opti
     options.progress("trying workarounds", 0, 0)
     cures = _workarounds(faults[:_MOST_STUDIED], cases, lanes.first, quiet, timeout)
     studied: dict[Hashable, Sighting] = {}
-    for seen, finding in zip(faults, lanes.map(with_repro, list(enumerate(faults))), strict=True):
+    for seen, finding in zip(faults, lanes.map(studied, list(enumerate(faults))), strict=True):
         studied[seen.signature] = Sighting(seen.outcome, replace(finding, workaround=cures.get(seen.signature, "")))
         options.progress("making repros", len(studied), len(faults))
     return [_amended(outcome, studied) for outcome in outcomes]

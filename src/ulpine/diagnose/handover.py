@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ulpine.diagnose.findings import PRECEDENCE, Finding, Place
 from ulpine.diagnose.options import Options
 from ulpine.diagnose.pictures import error_maps, links_around
 from ulpine.diagnose.plain_ports import with_plain_ports
-from ulpine.diagnose.repro import with_repro
+from ulpine.diagnose.repro import with_repro, write_repro
 from ulpine.diagnose.shrink import shrink
 from ulpine.errors import UlpineError
 
@@ -54,7 +55,8 @@ def _with_small_repro(
         return finding
     small = shrink(bench, failure)
     confirmed = bench.trial(small.piece, small.test) or failure
-    return with_repro(finding, options.out, with_plain_ports(bench, confirmed), bench, identity)
+    plain = with_plain_ports(bench, confirmed)
+    return with_repro(finding, partial(write_repro, options.out, finding, plain, bench.backend, identity, bench.repeat))
 
 
 class _Remedies:

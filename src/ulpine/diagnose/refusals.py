@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from ulpine.backends.protocol import Identity
 from ulpine.diagnose.audit import place_of
@@ -14,7 +15,7 @@ from ulpine.diagnose.bench import Bench, Failure
 from ulpine.diagnose.envelope import Envelope
 from ulpine.diagnose.findings import Finding
 from ulpine.diagnose.options import Options
-from ulpine.diagnose.repro import with_repro
+from ulpine.diagnose.repro import with_repro, write_repro
 from ulpine.diagnose.ruling import Ruling
 from ulpine.diagnose.shrink import shrink_while
 from ulpine.errors import BackendError, HangError, NoReferenceError
@@ -56,7 +57,10 @@ class Refusal:
             return finding
         small = shrink_while(self._bench, self._piece, self._search.fails)
         failure = Failure(small, {}, _right_outputs(self._bench, small), lambda *_: None)
-        return with_repro(finding, self._options.out, failure, self._bench, identity)
+        write = partial(
+            write_repro, self._options.out, finding, failure, self._bench.backend, identity, self._bench.repeat
+        )
+        return with_repro(finding, write)
 
 
 class _Search:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import inspect
 import json
 import re
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +14,12 @@ import numpy as np
 from ulpine.backends.protocol import Backend, Identity
 from ulpine.diagnose import repro_checks
 from ulpine.diagnose.arithmetic import store_error
-from ulpine.diagnose.bench import Bench, Failure
+from ulpine.diagnose.bench import Failure
 from ulpine.diagnose.draws import is_draw
 from ulpine.diagnose.explain import describe
 from ulpine.diagnose.findings import Finding
-from ulpine.errors import UsageError
+from ulpine.drafts import write_folder
+from ulpine.errors import UlpineError
 from ulpine.graph.cut import Piece
 from ulpine.graph.evaluate import stored
 from ulpine.graph.model import Port
@@ -67,39 +66,35 @@ if __name__ == "__main__":
 _CHECKS = {"overflow": repro_checks.is_not_finite, "type": repro_checks.has_wrong_type}
 
 
-def with_repro(finding: Finding, out: Path, failure: Failure, bench: Bench, identity: Identity) -> Finding:
-    """The finding with the folder that was written for it, or with the reason why none could be."""
+def with_repro(finding: Finding, write: Callable[[], Path]) -> Finding:
+    """The finding with the folder that `write` makes for it, or with the reason why it could not."""
     try:
-        folder = write_repro(out, finding, failure, bench.backend, identity, bench.repeat)
-    except (OSError, UsageError) as error:  # the verdict is worth having without it
+        return replace(finding, repro=str(write()))
+    except (OSError, UlpineError) as error:  # the verdict is worth having without it
         return replace(finding, evidence=(*finding.evidence, f"The repro could not be written: {error}"))
-    return replace(finding, repro=str(folder))
 
 
 def write_repro(out: Path, finding: Finding, failure: Failure, backend: Backend, identity: Identity, runs: int) -> Path:
-    """Writes a new folder under `out`, whole or not at all, and never over an earlier one."""
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
-        draft = Path(scratch, "repro")
-        draft.mkdir()
-        _write_tensors(draft, failure)
-        facts = {
-            "format": FORMAT,
-            "backend": backend.spec,
-            "verdict": finding.verdict,
-            "nodes": finding.nodes,
-            "cause": finding.cause,
-        }
-        (draft / "repro.py").write_text(_script(finding, failure.piece, backend, runs), encoding="utf-8")
-        (draft / "repro.json").write_text(json.dumps(facts, indent=2) + "\n", encoding="utf-8")
-        (draft / "report.md").write_text(_report(finding, failure, identity), encoding="utf-8", errors="replace")
-        words = (Path(failure.piece.graph.name).stem, identity.runtime, failure.piece.graph.nodes[0].label)
-        stem = "-".join(re.sub(r"[^A-Za-z0-9]+", "_", word).strip("_")[-40:] for word in words)
-        return draft.rename(unused_path(out, stem))
+    def fill(folder: Path) -> None:
+        _write_tensors(folder, failure)
+        (folder / "repro.py").write_text(_script(finding, failure.piece, backend, runs), encoding="utf-8")
+        write_notes(folder, finding, backend.spec, _report(finding, failure, identity))
+
+    words = (Path(failure.piece.graph.name).stem, identity.runtime, failure.piece.graph.nodes[0].label)
+    return write_folder(out, "-".join(re.sub(r"[^A-Za-z0-9]+", "_", word).strip("_")[-40:] for word in words), fill)
 
 
-def unused_path(folder: Path, stem: str) -> Path:
-    return next(path for n in count(1) if not (path := folder / (f"{stem}-{n}" if n > 1 else stem)).exists())
+def write_notes(folder: Path, finding: Finding, spec: str, report: str) -> None:
+    """What a repro says of itself, to programs and to people."""
+    facts = {
+        "format": FORMAT,
+        "backend": spec,
+        "verdict": finding.verdict,
+        "nodes": finding.nodes,
+        "cause": finding.cause,
+    }
+    (folder / "repro.json").write_text(json.dumps(facts, indent=2) + "\n", encoding="utf-8")
+    (folder / "report.md").write_text(report, encoding="utf-8", errors="replace")
 
 
 def _script(finding: Finding, piece: Piece, backend: Backend, runs: int) -> str:

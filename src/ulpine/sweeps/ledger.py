@@ -11,10 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ulpine.api.targets import drafts_in, replacing, writing
+from ulpine.api.targets import replacing, writing
 from ulpine.backends import Identity
 from ulpine.diagnose.findings import Result
-from ulpine.diagnose.repro import unused_path
+from ulpine.drafts import drafts_in, unused_path
 from ulpine.errors import UsageError
 from ulpine.report.summary import Report
 from ulpine.sweeps.jobs import Answer

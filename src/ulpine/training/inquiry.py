@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import tempfile
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ import numpy as np
 from ulpine.backends import Backend, open_program
 from ulpine.backends.protocol import Loop
 from ulpine.diagnose.findings import Finding
+from ulpine.drafts import write_folder
 from ulpine.errors import UlpineError
 from ulpine.graph.save import save
 from ulpine.graph.tensors import write_npz
@@ -198,9 +198,8 @@ class Inquiry:
         """The whole step as a repro, where the judge has no smaller one."""
         if self.out is None:
             return None
-        with suppress(OSError, UlpineError):  # the verdict is worth having without it
-            self.out.mkdir(parents=True, exist_ok=True)
-            folder = Path(tempfile.mkdtemp(prefix=f"step-{alarm.step}-", dir=self.out))
+
+        def fill(folder: Path) -> None:
             save(self.step.graph, folder / "model.onnx")
             write_npz(folder / "inputs.npz", {**self.feeds[alarm.step], **self._replayed(alarm.step - 1)})
             command = f"ulpine check model.onnx --inputs inputs.npz --on {json.dumps(self.backend.spec)}"
@@ -208,7 +207,9 @@ class Inquiry:
                 f"# Step {alarm.step} of training\n\n    {alarm.cause!a}\n\nTo judge the step again:\n\n    {command}\n"
             )
             (folder / "report.md").write_text(report, encoding="utf-8")
-            return str(folder)
+
+        with suppress(OSError, UlpineError):  # the verdict is worth having without it
+            return str(write_folder(self.out, f"step-{alarm.step}", fill))
         return None
 
 

@@ -16,9 +16,11 @@ from ulpine.backends.spec import Spec, parse
 from ulpine.backends.wire import decode, encode
 from ulpine.checkup.driver.probes import Probe, probes
 from ulpine.checkup.outcomes import Outcome, Status
-from ulpine.checkup.repros import with_written_repro, write_folder, write_texts
+from ulpine.checkup.repros import write_texts
 from ulpine.checkup.trial import status_of
 from ulpine.diagnose.findings import Finding, Result
+from ulpine.diagnose.repro import with_repro
+from ulpine.drafts import write_folder
 from ulpine.errors import BackendError
 from ulpine.graph.tensors import write_npz
 
@@ -102,4 +104,4 @@ def _with_repro(finding: Finding, probe: Probe, spec: str, identity: Identity, o
         (folder / "repro.py").write_text(script, encoding="utf-8")
         write_texts(folder, probe.name, finding, spec, identity)
 
-    return with_written_repro(finding, lambda: write_folder(out, f"driver-{probe.name}", fill))
+    return with_repro(finding, lambda: write_folder(out, f"driver-{probe.name}", fill))

@@ -37,6 +37,7 @@ WITH_RULES = {name_of(record): record for record in records().values() if name_o
 PYTORCHS_OWN = (
     Excuse(r"attention_4d(_causal)?_fp16(_expanded)?", "It rounds to float16 at other steps."),
     Excuse(r"logsoftmax_small_log_probability_.*|sce_small_loss_.*", "It takes the logarithm of a sum near 1."),
+    Excuse(r"geglu(_approximate_none|_float16)?(_expanded)?", "With AVX-512, 1 + erf cancels in Gelu's far tail."),
     Excuse(r"reduce_log_sum_exp_float16_large_sum", "Its sum overflows in float16."),
 )
 

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 from tests.support import backends
+from tests.support.allowances import call_in, single
 from tests.support.backends import Stepped, dropping, faulty, named, narrow_step
 from tests.support.graphs import graph, normal
 from tests.support.judging import OPENVINO, around, blamed, convnet, judge
+from ulpine.diagnose.arithmetic import Arithmetic
 from ulpine.graph.evaluate import declared_step
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, TF32
+from ulpine.ops import compute
 
 STEPS = {
     "bf16": narrow_step(BFLOAT16),
@@ -181,3 +184,34 @@ def test_subnormal_operands_may_be_read_as_zero():
 
     model = graph("g (float[3] x) => (float[3] y) { y = Mul(x, k) }", k=np.float32(1e30))
     assert judge(model, Stepped(flushing), {"x": np.float32([1e-40, 1, 2])}).verdict == "sound"
+
+
+def test_bf16_takes_nothing_from_the_spacing_of_float16s_subnormals():
+    call = call_in(*single("Mul", np.float16(normal(64) / 2**20), np.float16(0.3)))
+    (result,) = compute(call)
+    plain, narrow = Arithmetic(), Arithmetic(storage=BFLOAT16)
+    assert np.all(narrow.allowance(call, result) >= plain.allowance(call, result))
+    assert np.all(narrow.blur(call, 0, static=False) >= plain.blur(call, 0, static=False))
+
+
+def test_a_float16_result_overflows_at_its_own_end_under_bf16_too():
+    def step(call):
+        with np.errstate(over="ignore"):
+            product = BFLOAT16.round(BFLOAT16.round(call.values[0]) @ BFLOAT16.round(call.values[1]))
+            return [(product.astype(np.float16), call.dtypes[0])]
+
+    text = "g (float16[16,16] x) => (float16[16,16] y) { m = MatMul(x, w)\n y = MatMul(m, w) }"
+    model = graph(text, w=80 * normal(16, 16, dtype=np.float16))
+    assert {finding.kind for finding in judge(model, Stepped(lambda call, _: step(call))).findings} == {
+        "bf16",
+        "overflow",
+    }
+
+
+def test_a_result_on_both_grids_is_taken_for_bf16():
+    """Float16's grid holds that of bf16, and a long recurrence's allowance has room for either."""
+    text = "g (float[40,2,8] x) => (float[40,1,2,32] y) { y = LSTM<hidden_size=32>(x, w, r) }"
+    model = graph(text, w=normal(1, 128, 8) / 8, r=normal(1, 128, 32, seed=1) / 8)
+    assert [
+        finding.kind for finding in judge(model, Stepped(lambda call, _: narrow_step(BFLOAT16)(call))).findings
+    ] == ["bf16"]

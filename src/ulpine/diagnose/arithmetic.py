@@ -52,7 +52,7 @@ class Arithmetic:
         return "int8" if node in self.quantising else format.name if format else ""
 
     def rounding(self, call: Call, result: Result) -> Rounding:
-        format = _narrowest(declared_format(call, result), self.storage)
+        format = _coarsest(declared_format(call, result), self.storage)
         rounding = Rounding.declared(format, lenient=self.lenient, shader=self.shader)
         if self.accumulator and format.bits <= self.accumulator.bits:
             return replace(rounding, accumulator=self.accumulator)
@@ -92,7 +92,7 @@ class Arithmetic:
             return None
         if call.node.op == "Cast" and not self.storage:
             return None
-        format = _narrowest(format_of(dtype), self.storage, self.factors if has_products(call.node) else None)
+        format = _coarsest(format_of(dtype), self.storage, self.factors if has_products(call.node) else None)
         if format.bits >= FLOAT32.bits or is_small_whole(value):
             return None
         if static:  # it was given exactly, so it moves only if it is off the grid
@@ -144,6 +144,13 @@ def is_small_whole(value: Array) -> bool:
         np.array_equal(part, np.clip(np.rint(part), -256, 256))
         for part in (value.flat[:64], value)  # a glance rules out most tensors
     )
+
+
+def _coarsest(*formats: Format | None) -> Format:
+    """The rounding of a value that may pass through all of these. Among float16's subnormals, bf16 is the finer."""
+    narrowest = _narrowest(*formats)
+    spacing = max(format.tiny * format.u for format in formats if format)
+    return narrowest if spacing == narrowest.tiny * narrowest.u else replace(narrowest, tiny=spacing / narrowest.u)
 
 
 def _narrowest(*formats: Format | None) -> Format:

@@ -20,7 +20,7 @@ from ulpine.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Array, For
 from ulpine.ops import has_products
 from ulpine.ops.record import Call, Value
 
-NARROW_FORMATS = (FLOAT32, TF32, FLOAT16, BFLOAT16)
+NARROW_FORMATS = (FLOAT32, TF32, BFLOAT16, FLOAT16)  # bf16 before float16, whose finer grid holds its values too
 # A few values may lie on a grid, or fit a rounding, by chance or by being round. This many distinct ones do not.
 _DISTINCT = 8
 # Variants of one format (ties, truncation, fewer operands) err within this factor of each other.

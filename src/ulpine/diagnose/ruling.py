@@ -26,7 +26,7 @@ class Comparison:
     exact: Array
     dtype: DType  # declared
     allow: Callable[[], Array | float]
-    largest: float | None = None  # past this an infinity is right; by default the end of the declared type
+    largest: float | None = None  # past this an infinity is right, as it is past the end of the declared type
 
     @property
     def misshapen(self) -> bool:
@@ -34,7 +34,7 @@ class Comparison:
 
     @property
     def _range(self) -> float:
-        return self.largest or (format_of(self.dtype).largest if is_float(self.dtype) else np.inf)
+        return min(self.largest or np.inf, format_of(self.dtype).largest if is_float(self.dtype) else np.inf)
 
     @cached_property
     def gap(self) -> Array:

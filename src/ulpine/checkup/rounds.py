@@ -15,6 +15,7 @@ from ulpine.checkup.repros import write_case
 from ulpine.checkup.trial import not_run, try_case
 from ulpine.diagnose.findings import Finding
 from ulpine.diagnose.options import Options
+from ulpine.diagnose.repro import with_repro
 from ulpine.errors import UlpineError
 
 _MOST_HANGS = 5  # in a row. A device that is lost for good would otherwise cost the time limit for every case left.
@@ -35,7 +36,7 @@ def run_cases(cases: Mapping[tuple[str, str], Case], lanes: Lanes, options: Opti
         hangs = hangs + 1 if outcome.status == "hung" else 0
         return outcome
 
-    def studied(numbered: tuple[int, Sighting], backend: Backend) -> Finding:
+    def study(numbered: tuple[int, Sighting], backend: Backend) -> Finding:
         rank, seen = numbered
         out, case = options.out, cases[seen.outcome.suite, seen.outcome.case]
         if out is None:
@@ -55,7 +56,7 @@ def run_cases(cases: Mapping[tuple[str, str], Case], lanes: Lanes, options: Opti
     options.progress("trying workarounds", 0, 0)
     cures = _workarounds(faults[:_MOST_STUDIED], cases, lanes.first, quiet, timeout)
     studied: dict[Hashable, Sighting] = {}
-    for seen, finding in zip(faults, lanes.map(studied, list(enumerate(faults))), strict=True):
+    for seen, finding in zip(faults, lanes.map(study, list(enumerate(faults))), strict=True):
         studied[seen.signature] = Sighting(seen.outcome, replace(finding, workaround=cures.get(seen.signature, "")))
         options.progress("making repros", len(studied), len(faults))
     return [_amended(outcome, studied) for outcome in outcomes]

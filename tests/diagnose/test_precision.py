@@ -132,6 +132,8 @@ def test_roundings_that_add_up_in_step_are_no_fault():
 
 def fourier_step(call):
     """A 3×3 Conv without padding, through float32 transforms."""
+    if call.node.op != "Conv":
+        return declared_step(call)
     x, w = (np.fft.rfft2(v.astype(np.float32), call[0].shape[2:]) for v in (call[0], call[1][..., ::-1, ::-1]))
     return [(np.fft.irfft2(np.einsum("nchw,mchw->nmhw", x, w))[..., 2:, 2:].astype(np.float32), call.dtypes[0])]
 
@@ -215,3 +217,25 @@ def test_a_result_on_both_grids_is_taken_for_bf16():
     assert [
         finding.kind for finding in judge(model, Stepped(lambda call, _: narrow_step(BFLOAT16)(call))).findings
     ] == ["bf16"]
+
+
+def compound(narrowed):
+    """A Gemm that rounds its product to bf16 before it scales it, so that no rounding of the operands explains it."""
+
+    def step(call):
+        if call.node.op != "Gemm":
+            return narrowed(call)
+        return [(BFLOAT16.round(call[0] @ call[1]) * np.float32(0.3), call.dtypes[0])]
+
+    model = graph("g (float[9,32] x) => (float[9,16] y) { y = Gemm<alpha=0.3>(x, w) }", w=normal(32, 16))
+    return model, Stepped(lambda call, _: step(call))
+
+
+def test_a_format_inside_a_compound_node_is_proved_on_a_plain_product():
+    (finding,) = judge(*compound(narrow_step(BFLOAT16))).findings
+    assert (finding.verdict, finding.kind) == ("imprecise", "bf16")
+    assert "on a plain MatMul" in finding.evidence[0]
+
+
+def test_the_same_error_is_wrong_where_a_plain_product_is_right():
+    assert blamed(judge(*compound(declared_step))) == [["y"]]

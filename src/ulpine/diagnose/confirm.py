@@ -34,11 +34,10 @@ class Confirmed:
 
 def confirm(bench: Bench, audit: Audit, progress: Progress) -> Confirmed:
     confirmed = Confirmed()
-    first_known = bench.arithmetic
     guilty: set[Node] = set()
     for index, node in enumerate(audit.suspects):
         progress("confirming suspects", index, len(audit.suspects))
-        if first_known != first_known.declared:  # a format proved after this node's turn may explain it
+        if bench.arithmetic != bench.arithmetic.declared:  # a format proved since may explain it
             standing = bench.stand(audit.call(node), audit.got(node), audit.static)
             if standing.status != "suspect":
                 audit.enter(node, standing)
@@ -110,7 +109,7 @@ def _faults_within(bench: Bench, audit: Audit, node: Node) -> list[Fault]:
             continue
         if excused := excuse(bench, failure):
             if excused.imprecise:
-                audit.formats[node] = excused.note, True
+                audit.formats[node] = excused.note, excused.proved
                 audit.witnesses.setdefault(excused.note, replace(failure, test=bench.is_imprecise))
         else:
             pattern, words = explain(bench, failure)
@@ -171,7 +170,7 @@ def convict(bench: Bench, audit: Audit, failure: Failure) -> Fault | None:
 
 def enter_excuse(audit: Audit, node: Node, excused: Excuse) -> None:
     if excused.imprecise:
-        audit.formats[node] = excused.note, True
+        audit.formats[node] = excused.note, excused.proved
         audit.amend(node, "imprecise", excused.note, excused.ruling)
     else:
         audit.clear(node, excused.note, excused.ruling)

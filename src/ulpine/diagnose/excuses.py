@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from onnx import numpy_helper, parser
 
 from ulpine.diagnose.arithmetic import declared_format, summed_axis
 from ulpine.diagnose.bench import Bench, Failure, lone_call
@@ -21,8 +22,9 @@ from ulpine.diagnose.window import rule_blurred
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Piece, expose, static_names
 from ulpine.graph.evaluate import call_of, declared_step, evaluate, typed
+from ulpine.graph.proto import from_proto
 from ulpine.numerics.compare import magnitude
-from ulpine.numerics.formats import FLOAT16, Array, is_float
+from ulpine.numerics.formats import BFLOAT16, FLOAT16, Array, is_float
 from ulpine.ops import compute, has_products
 from ulpine.ops.record import Call, Result
 
@@ -41,12 +43,19 @@ class Excuse:
     note: str
     ruling: Ruling
     imprecise: bool = False  # true arithmetic, but in fewer bits than a user may expect
+    proved: bool = True  # at this node; otherwise it merely fits a format that was proved on another
 
 
 def excuse(bench: Bench, failure: Failure) -> Excuse | None:
     """What explains a lone node's excess error, if anything does."""
     rng = np.random.default_rng(bench.seed)
-    hypotheses = (_narrower_format, _roundings_in_step, _transformed_convolution, _float16_accumulator)
+    hypotheses = (
+        _narrower_format,
+        _roundings_in_step,
+        _transformed_convolution,
+        _format_of_plain_product,
+        _float16_accumulator,
+    )
     excused = next(filter(None, (hypothesis(bench, failure, rng) for hypothesis in hypotheses)), None)
     return excused or int8_activations(bench, failure)
 
@@ -74,6 +83,36 @@ def _narrower_format(bench: Bench, failure: Failure, rng: np.random.Generator) -
             bench.arithmetic = bench.arithmetic.knowing(format)
             return Excuse(format.name, standings[0].ruling, imprecise=True)
     return None
+
+
+def _format_of_plain_product(bench: Bench, failure: Failure, rng: np.random.Generator) -> Excuse | None:
+    """A format inside a compound node, such as an LSTM, whose residual no rounding of the operands can collapse.
+
+    In most models another node proves the format. Where none has, a MatMul is run for that purpose.
+    """
+    call, got = lone_call(failure.piece, failure.got)
+    result, static = compute(call)[0], failure.piece.graph.weights
+    has_sum = np.any(_allowance(bench, call, result, accumulator=FLOAT16) > _allowance(bench, call, result))
+    if bench.arithmetic.storage or not has_sum:
+        return None
+    if not passes(rule_blurred(call, got, bench.arithmetic.knowing(BFLOAT16), static)):  # the coarsest saves a run
+        return None
+    plain, assumed = _plain_product(rng), replace(bench, proofs={})
+    for outputs in bench.attempts(plain)[:1]:
+        assumed.is_wrong(plain, outputs)
+    if not assumed.proofs or (standing := assumed.stand(call, got, static)).status != "imprecise":
+        return None
+    bench.arithmetic = assumed.arithmetic
+    return Excuse(standing.format, standing.ruling, imprecise=True, proved=False)
+
+
+def _plain_product(rng: np.random.Generator) -> Piece:
+    x, w = rng.standard_normal((2, 32, 32), np.float32)
+    model = parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 13]> plain (float[32,32] x) => (float[32,32] y) { y = MatMul(x, w) }'
+    )
+    model.graph.initializer.append(numpy_helper.from_array(w, "w"))
+    return Piece(from_proto(model), {"x": x})
 
 
 def _roundings_in_step(bench: Bench, failure: Failure, rng: np.random.Generator) -> Excuse | None:

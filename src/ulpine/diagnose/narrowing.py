@@ -33,8 +33,9 @@ def _fault(bench: Bench, audit: Audit, format: str) -> Fault:
         proof = "The error is within that of 8-bit activations, and vanishes on inputs that 8 bits hold exactly."
     else:
         cause = f"the backend computes in {format} where the model declares {audit.results[witnesses[0]].dtype}"
+        where = f"at {count(len(proved), 'node')}" if proved else "on a plain MatMul"
         proof = (
-            f"Proved at {count(len(proved), 'node')}: with the operands rounded to {format}, the residual "
+            f"Proved {where}: with the operands rounded to {format}, the residual "
             f"collapses to rounding. All nodes were then judged within {format}."
         )
     return Fault("imprecise", format, tuple(nodes), cause, (proof,), failure)

@@ -11,9 +11,10 @@ from tests.support.backends import Stepped, dropping, faulty, named, narrow_step
 from tests.support.graphs import graph, normal
 from tests.support.judging import OPENVINO, around, blamed, convnet, judge
 from ulpine.diagnose.arithmetic import Arithmetic
+from ulpine.graph.cases import case_graphs
 from ulpine.graph.evaluate import declared_step
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, TF32
-from ulpine.ops import compute
+from ulpine.ops import compute, records
 
 STEPS = {
     "bf16": narrow_step(BFLOAT16),
@@ -239,3 +240,12 @@ def test_a_format_inside_a_compound_node_is_proved_on_a_plain_product():
 
 def test_the_same_error_is_wrong_where_a_plain_product_is_right():
     assert blamed(judge(*compound(declared_step))) == [["y"]]
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "undecided"), (0.7, "wrong")])
+def test_a_quantised_lstm_in_bf16_is_not_accused_unless_it_is_further_off(factor, verdict):
+    def step(call, _):
+        return [(BFLOAT16.round(factor * value), dtype) for value, dtype in declared_step(call)]
+
+    model, feed = next(case_graphs(records()["com.microsoft", "DynamicQuantizeLSTM"], 0))
+    assert judge(model, Stepped(step), feed).verdict == verdict

@@ -52,7 +52,7 @@ def test_the_overhang_of_an_average_is_not_counted_but_that_reading_is_known():
     )
     (result,) = compute(call_in(graph, feed))
     assert result.value.tolist() == [[[3, 6]]]
-    assert result.other().tolist() == [[[3, 3]]]
+    assert result.other(()).tolist() == [[[3, 3]]]
 
 
 def test_same_padding_is_never_negative():

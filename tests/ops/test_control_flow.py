@@ -38,7 +38,7 @@ def test_a_loop_ends_by_its_count_or_its_condition(trips, given, expected):
 
 def test_a_loop_without_a_condition_has_two_readings():
     last, _ = compute(call_in(doubling("n", '""'), feed(n=6)))
-    assert (last.value, last.other(), last.dtype) == (16, 64, np.float32)
+    assert (last.value, last.other(()), last.dtype) == (16, 64, np.float32)
     assert last.doubt
 
 

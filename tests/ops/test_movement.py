@@ -34,7 +34,7 @@ def test_slice_clamps_as_specified(start, end, step, expected):
 def test_pad_crops_first_and_knows_the_other_order():
     (result,) = results("Pad", FIVE, i64(-2, 2), mode="wrap")
     assert result.value.tolist() == [2, 3, 4, 2, 3]
-    assert result.other().tolist() == [2, 3, 4, 0, 1]
+    assert result.other(()).tolist() == [2, 3, 4, 0, 1]
     assert exact("Pad", FIVE, i64(1, -2), np.float32(7)).tolist() == [7, 0, 1, 2]
 
 

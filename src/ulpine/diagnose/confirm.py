@@ -183,7 +183,7 @@ def _other_reading(bench: Bench, failure: Failure) -> str:
     doubt = next((result.doubt for result in results if result.other), "")
     if not doubt:
         return ""
-    others = [Result(np.asarray(r.other()), r.slack, dtype=r.dtype) if r.other else r for r in results]
+    others = [Result(np.asarray(r.other(got)), r.slack, dtype=r.dtype) if r.other else r for r in results]
     return doubt if passes(rule(call, got, bench.arithmetic.allowance, others)) else ""
 
 

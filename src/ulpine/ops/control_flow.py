@@ -107,7 +107,7 @@ def loop(call: Call) -> list[Result]:
     doubt = "the specification ignores the body's condition in a loop that is given none, while runtimes obey it"
     unstopped = cache(lambda: _loop(call, stoppable=False)[0])
 
-    def other(index: int) -> Array:
+    def other(index: int, _: object) -> Array:
         return np.asarray(unstopped()[index].value)
 
     return [replace(result, doubt=doubt, other=partial(other, index)) for index, result in enumerate(results)]

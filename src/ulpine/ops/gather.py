@@ -102,4 +102,4 @@ def non_zero(call: Call) -> Result:
     if x.ndim:
         return Result(found)
     doubt = "the specification gives a scalar no coordinates, while runtimes give it one, as NumPy did"
-    return Result(found, doubt=doubt, other=lambda: np.zeros((1, found.shape[1]), np.int64))
+    return Result(found, doubt=doubt, other=lambda _: np.zeros((1, found.shape[1]), np.int64))

@@ -209,7 +209,7 @@ def dynamic_quantize_matmul(call: Call) -> Result:
     a, scale = dynamic_factors(source)
     b = centred(call, 1, 3)
 
-    def unquantized() -> Array:
+    def unquantized(_: object) -> Array:
         return np.asarray(_with_bias(call, matmul(source, b) * number(call, 2), 4).value)
 
     doubt = "the operator is not specified, and the backend leaves A unquantised where ONNX Runtime quantises it"

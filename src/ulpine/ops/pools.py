@@ -123,7 +123,7 @@ def average_pool(call: Call) -> Result:
     if not with_padding or (divisor == whole).all():
         return result
     doubt = "with ceil_mode, ONNX's own test counts a window's overhang as padding in the average, but PyTorch does not"
-    return replace(result, doubt=doubt, other=lambda: sums.value / whole)
+    return replace(result, doubt=doubt, other=lambda _: sums.value / whole)
 
 
 @operator("LpPool", cases=partial(_pool_cases, p=(1, 2, 3)))

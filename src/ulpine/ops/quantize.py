@@ -229,5 +229,5 @@ def dynamically_quantized(x: Array) -> list[Result]:
     step = Result(scale, lambda rounding: _SCALE_ROUNDINGS * rounding.u * scale, scale_spread)
     if not x.any():
         doubt = "for an input of zeros the scale is 1, but earlier texts of the specification made it 0"
-        step = Result(scale, step.slack, scale_spread, doubt=doubt, other=lambda: np.zeros(()))
+        step = Result(scale, step.slack, scale_spread, doubt=doubt, other=lambda _: np.zeros(()))
     return [Result(codes.value, slack, spread, choose=choose), step, zero]

@@ -13,7 +13,7 @@ import numpy as np
 
 from ulpine.errors import NoReferenceError
 from ulpine.numerics.compare import distance, scores
-from ulpine.numerics.formats import FLOAT32, Array
+from ulpine.numerics.formats import BFLOAT16, FLOAT32, Array, Format
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.arguments import observed
 from ulpine.ops.integer_products import dynamic_factors, some_codes
@@ -66,7 +66,7 @@ def _projection(call: Call, y: Array | None, rows: int, direction: int) -> Proje
     return Projection(lambda bias: matmul(held(call[0]), _weights(call, 1, direction), bias), r, read)
 
 
-def _followed(call: Call, plain: Sequence[Array], outputs: Sequence[Value]) -> list[Array]:
+def _followed(call: Call, plain: Sequence[Array], outputs: Sequence[Value], format: Format) -> list[Array]:
     """The backend's outputs wherever each is a right step from its own state, and the right step elsewhere."""
     got = [observed(outputs, index, value.shape) for index, value in enumerate(plain)]
     if got[0] is None:
@@ -75,16 +75,16 @@ def _followed(call: Call, plain: Sequence[Array], outputs: Sequence[Value]) -> l
     # Threads share out the batch, and each quantises its own rows. OpenVINO quantises none, which nothing forbids.
     for rows in (*dict.fromkeys(-(-batch // threads) for threads in range(1, batch + 1)), 0):
         results = unrolled(call, "LSTM", partial(_projection, call, got[0], rows))
-        attempts.append([_admitted(result, mine) for result, mine in zip(results, got, strict=True)])
+        attempts.append([_admitted(result, mine, format) for result, mine in zip(results, got, strict=True)])
         if np.array_equal(attempts[-1][0], got[0]):
             return attempts[-1]
     return attempts[0]
 
 
-def _admitted(result: Result, got: Array | None) -> Array:
+def _admitted(result: Result, got: Array | None, format: Format) -> Array:
     if got is None:
         return np.asarray(result.value)
-    allowance = result.allowance(Rounding.declared(FLOAT32))
+    allowance = result.allowance(Rounding.declared(format))
     return np.where(scores(distance(got, result.value), allowance) <= 1, got, result.value)
 
 
@@ -98,7 +98,15 @@ def dynamic_quantize_lstm(call: Call) -> list[Result]:
 
     def choose(index: int, outputs: Sequence[Value]) -> Array:
         if not followed or followed[0][0] is not outputs:
-            followed[:] = [(outputs, _followed(call, plain, outputs))]
+            followed[:] = [(outputs, _followed(call, plain, outputs, FLOAT32))]
         return followed[0][1][index]
 
-    return [Result(value.astype(np.float32), choose=partial(choose, index)) for index, value in enumerate(plain)]
+    def in_bf16(index: int, outputs: Sequence[Value]) -> Array:
+        is_on_grid = outputs[0] is not None and BFLOAT16.holds(outputs[0])
+        return _followed(call, plain, outputs, BFLOAT16)[index] if is_on_grid else plain[index]
+
+    doubt = "the operator is not specified, and the backend takes its steps in bf16 where ONNX Runtime quantises them"
+    return [
+        Result(value.astype(np.float32), choose=partial(choose, index), doubt=doubt, other=partial(in_bf16, index))
+        for index, value in enumerate(plain)
+    ]

@@ -61,7 +61,8 @@ class Result:
     `choose` is for results that the specification leaves open (an unsorted TopK, a random draw). Given all of the
     backend's outputs, it returns the permitted value of this output that is nearest to the backend's.
 
-    `doubt` says why the specification has another reading here, and `other` is the value under that reading.
+    `doubt` says why the specification has another reading here, and `other` gives the value under that reading. It
+    too is given the backend's outputs.
     """
 
     value: Value
@@ -70,7 +71,7 @@ class Result:
     dtype: DType | None = None  # declared; by default a float result has the type of the first float operand
     choose: Callable[[Sequence[Value]], Array] | None = None
     doubt: str = ""
-    other: Callable[[], Array] | None = None
+    other: Callable[[Sequence[Value]], Array] | None = None
 
     def allowance(self, rounding: Rounding) -> Array | float:
         """The largest error that `rounding` explains in each element."""

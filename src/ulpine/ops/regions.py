@@ -88,7 +88,7 @@ def roi_align(call: Call) -> Result:
     return replace(
         _aligned(call, np.maximum).result(),
         doubt="ONNX's test takes the largest weighted neighbour of each sample, but its text interpolates first",
-        other=lambda: _aligned(call, np.add).value,
+        other=lambda _: _aligned(call, np.add).value,
     )
 
 

@@ -56,7 +56,7 @@ def squeeze(call: Call) -> Result:
     if axes == []:
         # Runtimes read an empty list both as "no axis" and as "not given".
         doubt = "the specification does not say whether an empty list of axes squeezes all axes or none"
-        return Result(x.squeeze(), doubt=doubt if 1 in x.shape else "", other=lambda: x)
+        return Result(x.squeeze(), doubt=doubt if 1 in x.shape else "", other=lambda _: x)
     return Result(x.squeeze(None if axes is None else tuple({axis_of(axis, x.ndim) for axis in axes})))
 
 

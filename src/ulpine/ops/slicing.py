@@ -127,7 +127,7 @@ def pad(call: Call) -> Result:
     if mode == "constant" or min(pads, default=0) >= 0:
         return Result(_padded(x, widths, mode, fill))
 
-    def cropped_last() -> Array:
+    def cropped_last(_: object) -> Array:
         grown = _padded(x, [(max(before, 0), max(after, 0)) for before, after in widths], mode)
         return _padded(grown, [(min(before, 0), min(after, 0)) for before, after in widths], "constant")
 

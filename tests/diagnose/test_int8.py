@@ -77,6 +77,19 @@ def test_a_fault_within_that_rounding_is_not_excused(fault):
     assert blamed(judge(packed(), faulty(named("m"), fault, rounding_to(127)))) == [["m"]]
 
 
+@pytest.mark.parametrize("channel", range(6))
+def test_the_probes_reach_every_channel_of_a_single_row(channel):
+    x = np.linspace(1, 200, 64, dtype=np.float32)[None] ** 2
+    model = graph(f"g (float[1,64] x) => (float[1,64] m) {{ m = {NBITS}(x, q, s) }}", **WEIGHTS)
+    assert blamed(judge(model, faulty(named("m"), backends.dropping(channel, -1)), {"x": x})) == [["m"]]
+
+
+def test_they_reach_small_negative_values_beside_an_outlier():
+    x = np.tile(np.float32([300, *np.linspace(-1, 1, 63)]), (8, 1))
+    backend = faulty(named("m"), lambda compute, operands: compute([np.maximum(operands[0], 0), *operands[1:]]))
+    assert blamed(judge(packed(), backend, {"x": x})) == [["m"]]
+
+
 def test_a_truncating_quantiser_is_not_excused():
     fault = backends.editing(lambda y: y - (np.arange(y.size).reshape(y.shape) % 2 & (y > 0)))
     assert blamed(judge(of_codes(), faulty(named("m"), fault))) == [["m"]]

@@ -242,6 +242,14 @@ def test_the_same_error_is_wrong_where_a_plain_product_is_right():
     assert blamed(judge(*compound(declared_step))) == [["y"]]
 
 
+@pytest.mark.parametrize("node", ["Softmax(x)", "LayerNormalization(x, s)", "ReduceMean<axes=[1]>(x)"])
+def test_a_node_that_is_spared_the_format_is_not_excused_by_it(node):
+    model = graph(f"g (float[8,64] x) => (float[] y) {{ y = {node} }}", 17, s=normal(64))
+    assert blamed(judge(model, faulty(named("y"), backends.scaled, narrow_step(BFLOAT16, products_only=True)))) == [
+        ["y"]
+    ]
+
+
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "undecided"), (0.7, "wrong")])
 def test_a_quantised_lstm_in_bf16_is_not_accused_unless_it_is_further_off(factor, verdict):
     def step(call, _):

@@ -21,7 +21,7 @@ from ulpine.diagnose.ruling import Ruling, passes, rule, worst_of
 from ulpine.diagnose.window import rule_blurred
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Piece, expose, static_names
-from ulpine.graph.evaluate import call_of, declared_step, evaluate, typed
+from ulpine.graph.evaluate import call_of, declared_step, evaluate, stored, typed
 from ulpine.graph.proto import from_proto
 from ulpine.numerics.compare import magnitude
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, Array, is_float
@@ -31,6 +31,8 @@ from ulpine.ops.record import Call, Result
 # The transforms of Winograd F(4×4, 3×3) scale values by up to 100 and back; cuDNN stays far inside this margin.
 _TRANSFORM_GAIN = 4
 _PROBES = 8  # a wrong value fits a format's rounding by chance once in a hundred at most
+_NUDGE = 2.0**-18  # 64 roundings of float32, which move one operand in a thousand across a step of bf16
+_UNMOVED = 0.75  # of the elements that ought to move; in float32 next to none stay
 # A narrow sum that overflows or stalls ruins its result: an error past this share of the range is no imprecision.
 RUINED = 0.25
 # Matrix products with a rounded result. MatMulInteger's is exact, so nothing excuses an error in it.
@@ -102,8 +104,26 @@ def _format_of_plain_product(bench: Bench, failure: Failure, rng: np.random.Gene
         assumed.is_wrong(plain, outputs)
     if not assumed.proofs or (standing := assumed.stand(call, got, static)).status != "imprecise":
         return None
+    if is_float(call.values[0].dtype) and not _is_coarse(bench, failure, rng):  # the backend may spare it the format
+        return None
     bench.arithmetic = assumed.arithmetic
     return Excuse(standing.format, standing.ruling, imprecise=True, proved=False)
+
+
+def _is_coarse(bench: Bench, failure: Failure, rng: np.random.Generator) -> bool:
+    """Whether the node shows fewer bits itself: in its result, or by ignoring the last bits of its first operand."""
+    failed, (call, _) = worst_of(failure.ruling), lone_call(failure.piece, failure.got)
+    if BFLOAT16.holds(failed.got) and is_varied(failed.got):
+        return True
+    x = call.values[0]
+    for changed in (x * (1 + _NUDGE * rng.uniform(-1, 1, x.shape)), BFLOAT16.round(x)):
+        probe = failure.piece.with_operands({call.node.inputs[0]: changed.astype(x.dtype)})
+        moves = evaluate(probe.graph, probe.feed, declared_step)[failed.name] != stored(failed.exact, failed.dtype)
+        for outputs in bench.attempts(probe)[:1] if moves.any() else ():
+            again = np.asarray(outputs.get(failed.name))
+            if again.shape == moves.shape and np.mean((again == failed.got)[moves]) > _UNMOVED:
+                return True
+    return False
 
 
 def _plain_product(rng: np.random.Generator) -> Piece:
@@ -162,19 +182,23 @@ def int8_activations(bench: Bench, failure: Failure) -> Excuse | None:
     call = call_of(last, {name: typed(value) for name, value in values.items()})
     assumed = bench.arithmetic.with_wide_sums.quantising_at(last)
     ruling = rule_blurred(call, [failure.got.get(name) for name in last.outputs], assumed, static)
-    probe = piece.with_operands({last.inputs[0]: _exact_in_int8(call, bench.seed)})
-    if not (passes(ruling) and vanishes(bench, probe)):
+    probes = (piece.with_operands({last.inputs[0]: x}) for x in _exact_in_int8(call, bench.seed))
+    if not (passes(ruling) and all(vanishes(bench, probe) for probe in probes)):
         return None
     bench.arithmetic = bench.arithmetic.quantising_at(last)
     return Excuse("int8", ruling, imprecise=True)
 
 
-def _exact_in_int8(call: Call, seed: int) -> Array:
-    """Activations that no choice of scale rounds: zeros and ones; or one code to a row, whatever its zero point."""
+def _exact_in_int8(call: Call, seed: int) -> list[Array]:
+    """Activations that no choice of scale rounds: zero and one other value, or one code to a row.
+
+    Between them they reach every channel and both signs, and a code other than the zero point.
+    """
     x = call.values[0]
     if is_float(x.dtype):
-        return np.asarray(np.random.default_rng(seed).integers(0, 2, x.shape), x.dtype)
-    return np.broadcast_to(x.take([0], summed_axis(call)), x.shape).copy()
+        ones = np.random.default_rng(seed).integers(0, 2, x.shape)
+        return [ones.astype(x.dtype), (ones - 1).astype(x.dtype)]
+    return [np.broadcast_to(end(x, summed_axis(call), keepdims=True), x.shape).copy() for end in (np.min, np.max)]
 
 
 def _within(failure: Failure, bound: Callable[[Call, Result], Array | float]) -> Ruling | None:

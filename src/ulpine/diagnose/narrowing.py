@@ -32,7 +32,10 @@ def _fault(bench: Bench, audit: Audit, format: str) -> Fault:
         cause = "the backend rounds the activations to 8 bits on a scale of its own, which the model does not ask for"
         proof = "The error is within that of 8-bit activations, and vanishes on inputs that 8 bits hold exactly."
     else:
-        cause = f"the backend computes in {format} where the model declares {audit.results[witnesses[0]].dtype}"
+        declared = audit.results[witnesses[0]].dtype
+        cause = f"the backend computes in {format} where the model declares {declared}"
+        if "int" in declared:
+            cause = f"the backend takes the steps to this {declared} result in {format}"
         where = f"at {count(len(proved), 'node')}" if proved else "on a plain MatMul"
         proof = (
             f"Proved {where}: with the operands rounded to {format}, the residual "

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -15,11 +16,14 @@ import pytest
 
 import ulpine
 from tests.backends.support import RELU, X, ended, eventually, program
+from tests.support.backends import Stepped
 from tests.support.graphs import model
+from tests.support.judging import judge
 from ulpine.api.folders import write_files
 from ulpine.api.targets import replacing
 from ulpine.backends import open_backend
 from ulpine.errors import CrashError, UsageError
+from ulpine.graph.evaluate import declared_step
 
 # Leaves a child in a session of its own, as a browser does, and waits until it is told to go on.
 WAITING = """
@@ -66,10 +70,29 @@ def test_an_ended_check_leaves_nothing(send, number, subject, tmp_path, scratch)
     Path("r.json").write_text("earlier")
     command, family = started(tmp_path, "check", subject, "--json", "r.json")
     send(command.pid, number)
-    assert command.communicate()[0] == ""
+    assert command.communicate(timeout=60)[0] == ""
     assert command.returncode == (-number if number == signal.SIGKILL else 128 + number)
     eventually(lambda: all(map(ended, family)))
     assert (list(scratch.iterdir()), list(tmp_path.glob(".*")), Path("r.json").read_text()) == ([], [], "earlier")
+
+
+def test_ctrl_c_is_heard_even_if_the_backends_thread_receives_it():
+    heard = threading.Event()
+    waits = []
+
+    def step(call, _):
+        if not waits:
+            heard.wait(1)  # for the main thread to start waiting
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+            waits.append(heard.wait(20))
+        return declared_step(call)
+
+    earlier = signal.signal(signal.SIGINT, lambda *_: heard.set())
+    try:
+        judge(RELU, Stepped(step))
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert waits == [True]
 
 
 def test_under_nohup_a_closed_terminal_ends_nothing(tmp_path):

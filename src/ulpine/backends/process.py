@@ -22,13 +22,13 @@ from ulpine.backends.guard import birthmark, kill_family
 from ulpine.backends.spec import Spec
 from ulpine.backends.thrift import THRIFT
 from ulpine.errors import CrashError, HangError
+from ulpine.waiting import GLANCE
 
 THIS_PYTHON = (sys.executable, "-P")  # -P keeps the folder of a script off the module path
 _HERE = Path(__file__).parent
 _TAIL_BYTES = 2**16
 _TAIL_LINES = 12
 _LINE_LENGTH = 500
-_GLANCE = 0.5  # seconds; Windows delivers Ctrl-C only between waits
 _DYING = 60.0  # seconds that a process may take to end once its pipe has closed
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -102,7 +102,7 @@ class Worker:
         deadline = time.monotonic() + timeout
         while (left := deadline - time.monotonic()) > 0:
             try:
-                reply = self._replies.get(timeout=min(left, _GLANCE))
+                reply = self._replies.get(timeout=min(left, GLANCE))
             except queue.Empty:
                 continue
             if reply is not None:

@@ -19,6 +19,7 @@ from ulpine.graph.model import Graph
 from ulpine.ops import prepare
 from ulpine.ops.node import Node
 from ulpine.ops.record import Value
+from ulpine.waiting import finished
 
 _LOOK_AHEAD = 512  # nodes whose sizes are foreseen anew before a stage
 
@@ -56,14 +57,14 @@ class Observer:
         while future:
             for outputs in seen:
                 page_out(outputs.values())
-            stage = future.result()
+            stage = finished(future).result()
             seen.append(stage.outputs)
             for node in stage.nodes:
                 yield node, [stage.outputs.get(name) for name in node.outputs]
             future = stage.following
 
     def untouched(self) -> Run | BackendError:
-        return self._pool.submit(lambda: self._whole).result()
+        return finished(self._pool.submit(lambda: self._whole)).result()
 
     def _stage_from(self, start: int) -> _Stage:
         """Runs a stage, and orders what comes next: another one, or the untouched model."""

@@ -30,6 +30,7 @@ from ulpine.sweeps.models import find_models
 from ulpine.sweeps.parcels import Files, Parcel
 from ulpine.sweeps.pools import LocalPool, Pool
 from ulpine.version import __version__
+from ulpine.waiting import GLANCE, finished
 
 T = TypeVar("T")
 AnyPath: TypeAlias = str | os.PathLike[str]
@@ -37,7 +38,6 @@ AnyPath: TypeAlias = str | os.PathLike[str]
 _TENSOR_ROLES = {"inputs": "input", "expected": "output"}
 _GIVEN_BY_JOB = ("on", "out", "progress", *_TENSOR_ROLES)
 _MOST_DEFAULT_JOBS = 4  # a check holds every tensor of its model, so memory runs out before cores do
-_GLANCE = 0.5  # seconds; Windows delivers Ctrl-C only between waits
 
 
 def sweep(
@@ -140,9 +140,7 @@ def _ask_all(pool: Pool, places: Sequence[str], function: Callable[..., T], *arg
 
 
 def _error_of(future: Future[Any]) -> BaseException | None:
-    while not wait([future], _GLANCE).done:
-        pass
-    if future.cancelled():
+    if finished(future).cancelled():
         raise UsageError(CLUSTER_LOST)
     return future.exception()
 
@@ -216,7 +214,7 @@ class _Course:
         """Takes in what is done, and waits for more while over `until` jobs are running."""
         while True:
             is_full = len(self._running) > until
-            for future in wait(self._running, _GLANCE if is_full else 0, FIRST_COMPLETED).done:
+            for future in wait(self._running, GLANCE if is_full else 0, FIRST_COMPLETED).done:
                 self._finish(future, *self._running.pop(future))
             yield
             if len(self._running) <= until:

@@ -26,6 +26,7 @@ from ulpine.training.guard import Sentry
 from ulpine.training.inquiry import Inquiry, Suspicion, witnessed
 from ulpine.training.standard import Standard
 from ulpine.training.step import Arrays, Step
+from ulpine.waiting import finished
 
 _ROUND_SECONDS = 0.05  # between two looks at the readings
 _LATEST = 5  # batches on which a state is tried, to tell its ruin from one hard batch
@@ -165,7 +166,7 @@ class Course:
             if pending.snapshot.step > self._first:  # the first audit also waits for its kernels to be built
                 self._lag = self.done - pending.snapshot.step
             try:
-                findings = pending.findings.result()
+                findings = finished(pending.findings).result()
             except BackendError:  # the auditor's process has failed, and the training's own has not
                 findings = self._sentry.audit_here(pending.witness)
             if condemns(findings):

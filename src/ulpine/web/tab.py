@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from playwright.async_api import Browser, Error, Page, async_playwright
 
 from ulpine.errors import BackendError, UsageError
+from ulpine.waiting import finished
 from ulpine.web import STATIC
 from ulpine.web.chromium import SETTING, launch_options
 from ulpine.web.server import BLANK, Site
@@ -100,7 +101,7 @@ class Tab:
         return page
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        return finished(asyncio.run_coroutine_threadsafe(work, self._loop)).result()
 
 
 def _close(opened: AsyncExitStack, loop: asyncio.AbstractEventLoop, site: Site) -> None:

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from ulpine.api.arguments import allowed_kinds, listed, require_usable
+from ulpine.api.arguments import allowed_kinds, listed, progress_for, require_usable
 from ulpine.api.checking import check
 from ulpine.api.targets import require_folder
 from ulpine.backends import Identity, default_specs
 from ulpine.backends.spec import parse
 from ulpine.diagnose.findings import Result
-from ulpine.diagnose.options import Options, Progress
+from ulpine.diagnose.options import Progress
 from ulpine.errors import UsageError
 from ulpine.graph.sizes import parsed_shapes
 from ulpine.graph.tensors import read_tensors
@@ -68,7 +68,7 @@ def sweep(
     shared = {role: _tensor_files(role, options[role]) for role in _TENSOR_ROLES if options.get(role) is not None}
     ledger = None if out is None else Ledger(require_folder(user_path(out)))
     specs = [str(parse(spec)) for spec in listed(on)]
-    progress = progress or Options.progress
+    progress = progress_for(progress)
 
     progress("waiting for the workers", 0, 0)
     with closing(_open_pool(jobs, scheduler)) as pool:

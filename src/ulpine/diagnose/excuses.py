@@ -92,10 +92,12 @@ def _format_of_plain_product(bench: Bench, failure: Failure, rng: np.random.Gene
 
     In most models another node proves the format. Where none has, a MatMul is run for that purpose.
     """
+    if bench.arithmetic.storage:
+        return None
     call, got = lone_call(failure.piece, failure.got)
     result, static = compute(call)[0], failure.piece.graph.weights
     has_sum = np.any(_allowance(bench, call, result, accumulator=FLOAT16) > _allowance(bench, call, result))
-    if bench.arithmetic.storage or not has_sum:
+    if not has_sum:
         return None
     if not passes(rule_blurred(call, got, bench.arithmetic.knowing(BFLOAT16), static)):  # the coarsest saves a run
         return None

@@ -44,7 +44,7 @@ class Search:
         self.faults: list[Fault] = []
         # Groups that are wrong only when cut off from the nodes that feed them, which therefore go with them.
         self.feeders: dict[tuple[Node, ...], set[Node]] = {}
-        self.is_absent: Callable[[Failure], bool] = lambda _: False  # from the untouched model, as its outputs prove
+        self.is_absent: Callable[[Failure], bool] | None = None  # from the untouched model, as its outputs prove
         self.order = [
             node
             for node in neighbourly_order(audit.graph, audit.static)
@@ -56,7 +56,7 @@ class Search:
         inner = evaluate(expose(piece.graph), piece.feed, declared_step)
         other = copy(self)
         other._values = self._values | {name: typed(value) for name, value in {**piece.feed, **inner}.items()}
-        other._tried, other.is_absent = {}, lambda _: False
+        other._tried, other.is_absent = {}, None
         return other
 
     def windows(self) -> list[list[Node]]:
@@ -94,18 +94,17 @@ class Search:
                 return
 
     def accuse(self, failure: Failure) -> None:
-        if not is_single(failure.piece):
-            self._known.add(tuple(sorted(node.op for node in failure.piece.graph.nodes)))
-        if feeders := self._curing_feeders(failure):
-            self.feeders[failure.piece.graph.nodes] = feeders
-            return
-        quantising = self._bench.arithmetic.quantising
+        nodes, quantising = failure.piece.graph.nodes, self._bench.arithmetic.quantising
         if is_single(failure.piece):
             self.faults.extend(filter(None, [convict(self._bench, self._audit, failure)]))
         else:
+            self._known.add(tuple(sorted(node.op for node in nodes)))
+            if feeders := self._curing_feeders(failure):
+                self.feeders[nodes] = feeders
+                return
             self._accuse_group(failure)
         if quantising == self._bench.arithmetic.quantising:
-            self.barred.update(failure.piece.graph.nodes)
+            self.barred.update(nodes)
         else:  # a product that is now held to 8 bits stays in the search, since it may be fused wrongly too
             self._tried = {key: None for key, failed in self._tried.items() if not failed}
 
@@ -115,7 +114,7 @@ class Search:
         A runtime treats a graph's inputs unlike its inner tensors, so it may have a fault for the piece alone.
         """
         nodes = failure.piece.graph.nodes
-        if is_single(failure.piece) or self._bench.repeat > 1 or nodes in self.feeders:
+        if self.is_absent is None or self._bench.repeat > 1 or nodes in self.feeders:
             return set()
         wider = set(nodes)
         for _ in range(_FEEDERS):

@@ -30,13 +30,13 @@ from benchmarks.planting import (
 from ulpine.checkup.faults import distinct_faults
 from ulpine.checkup.suites import cases_of
 from ulpine.checkup.trial import try_case
-from ulpine.diagnose.options import Options
 from ulpine.engine.ir.build import pointwise
 from ulpine.engine.ir.index import lookup, unravel
 from ulpine.engine.ir.scalar import apply
 from ulpine.engine.ir.tensor import Procedure
 from ulpine.engine.lowering import scatters
 from ulpine.engine.lowering.movement import replaced
+from ulpine.judge.options import Options
 
 SUITES = ("layers", "operators", "random", "deep")  # the slowest last
 NEEDED = 0.95

@@ -30,14 +30,14 @@ from benchmarks import zoo
 from tests.support.backends import Sabotaged, scaled
 from tests.support.graphs import graph, normal
 from ulpine.backends import Backend, open_backend
-from ulpine.diagnose.examine import examine
-from ulpine.diagnose.findings import Result
-from ulpine.diagnose.options import Options
 from ulpine.errors import BackendError, UnsupportedError
 from ulpine.graph.cases import case_graphs
 from ulpine.graph.load import load_model
 from ulpine.graph.model import Graph, Port
+from ulpine.judge.options import Options
+from ulpine.judge.results import Result
 from ulpine.ops import records
+from ulpine.targets.onnx.examine import examine
 
 TUNED = "torch:cuda,tf32=off,benchmark=on"
 VICTIM = "/layer2/layer2.1/conv2/Conv"  # 3×3 with a stride of 1, as Winograd's kernels need

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from ulpine.api.inspecting import inspect
     from ulpine.api.session import Session
     from ulpine.backends.protocol import Backend
-    from ulpine.diagnose.findings import Finding, Result
     from ulpine.errors import BackendError, UlpineError, UsageError
+    from ulpine.judge.results import Finding, Result
     from ulpine.report.bisection import Bisection
     from ulpine.report.checkup import Checkup
     from ulpine.report.inspection import Inspection

@@ -6,8 +6,8 @@ import ulpine
 from tests.backends.support import RELU, X, program
 from tests.support.graphs import graph, model
 from ulpine.bisection.trial import CRASH, gather
-from ulpine.diagnose.options import Options
 from ulpine.graph.cut import Piece
+from ulpine.judge.options import Options
 
 
 def test_a_release_that_is_too_old_or_does_not_exist_is_an_obstacle():

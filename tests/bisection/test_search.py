@@ -6,8 +6,8 @@ import pytest
 
 from ulpine.bisection.search import search
 from ulpine.bisection.trial import CRASH, Evidence
-from ulpine.diagnose.findings import Finding, Place
 from ulpine.errors import UsageError
+from ulpine.judge.results import Finding, Place
 from ulpine.report.bisection import Bisection
 
 

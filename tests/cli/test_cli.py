@@ -180,7 +180,7 @@ def test_our_own_failure_is_no_verdict(failure, code, monkeypatch):
     def fail(*arguments):
         raise failure
 
-    monkeypatch.setattr("ulpine.diagnose.examine.examine", fail)
+    monkeypatch.setattr("ulpine.targets.onnx.examine.examine", fail)
     run = cli("check m.onnx --on numpy --json r.json")
     assert (run.exit_code, run.stdout) == (code, "")
     assert not Path("r.json").exists()

@@ -12,9 +12,9 @@ from tests.docs.pages import blocks
 from tests.support.backends import faulty, named, scaled
 from tests.support.graphs import model, normal
 from ulpine.checkup.trial import try_case
-from ulpine.diagnose.options import Options
 from ulpine.engine.lowering import rules
 from ulpine.graph.cases import case_graphs
+from ulpine.judge.options import Options
 from ulpine.ops import records
 from ulpine.ops.gradients.rule import RULES as GRADIENT_RULES
 

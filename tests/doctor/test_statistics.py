@@ -8,8 +8,8 @@ from tests.support.backends import Stepped
 from ulpine.checkup.statistics import CHANCE, bernoulli_tests, normal_tests, uniform_tests
 from ulpine.checkup.suites import RANDOM_FALSE_ALARM, cases_of
 from ulpine.checkup.trial import try_case
-from ulpine.diagnose.options import Options
 from ulpine.graph.evaluate import declared_step
+from ulpine.judge.options import Options
 from ulpine.ops.randomness import FALSE_ALARM
 
 N = 2**17

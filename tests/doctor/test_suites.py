@@ -18,9 +18,9 @@ from ulpine.checkup.rounds import run_cases
 from ulpine.checkup.suites import cases_of
 from ulpine.checkup.suites.operators import FAMILIES
 from ulpine.checkup.trial import try_case
-from ulpine.diagnose.findings import Finding
-from ulpine.diagnose.options import Options
 from ulpine.graph.proto import to_proto
+from ulpine.judge.options import Options
+from ulpine.judge.results import Finding
 
 ONNXRUNTIME_FAULTS = {
     "padding: Conv SAME_UPPER with a stride above its size": "wrong",

@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 import ulpine
 from tests.support.backends import faulty, named, scaled, shifted_row
 from tests.support.judging import convnet, judge
-from ulpine.diagnose.findings import NodeResult, Place, TensorView
+from ulpine.judge.results import NodeResult, Place, TensorView
 from ulpine.web.chromium import launch_options
 
 ODD = "</script><img src=x onerror=alert(1)>\"'&amp;{{7*7}}"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ulpine.backends.protocol import Identity
-from ulpine.diagnose.findings import Finding, NodeResult, OutputResult, Place, Result, TensorView
+from ulpine.judge.results import Finding, NodeResult, OutputResult, Place, Result, TensorView
 from ulpine.report.summary import Report
 from ulpine.report.sweep import Sweep
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from tests.support.graphs import graph, normal
-from ulpine.diagnose.examine import examine
-from ulpine.diagnose.options import Options
 from ulpine.graph.inputs import make_feed
+from ulpine.judge.options import Options
+from ulpine.targets.onnx.examine import examine
 
 OPENVINO = "openvino:cpu,precision=f32"
 

@@ -8,9 +8,9 @@ from numbers import Integral, Real
 from typing import Any
 
 from ulpine.backends import Backend, open_backend
-from ulpine.diagnose.findings import ALLOWABLE
-from ulpine.diagnose.options import Options, Progress
 from ulpine.errors import UsageError
+from ulpine.judge.options import Options, Progress
+from ulpine.judge.results import ALLOWABLE
 
 _ALLOW_ALIASES = {
     "bfloat16": "bf16",

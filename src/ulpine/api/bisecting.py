@@ -12,13 +12,13 @@ from ulpine.backends.adapters import adapter_for
 from ulpine.backends.spec import parse
 from ulpine.bisection.search import search
 from ulpine.bisection.trial import Evidence, gather
-from ulpine.diagnose.options import Options, Progress
 from ulpine.errors import UsageError
 from ulpine.graph.cut import Piece
 from ulpine.graph.given import Given
 from ulpine.graph.inputs import make_feed
 from ulpine.graph.load import ModelSource, load_model
 from ulpine.graph.sizes import Shapes
+from ulpine.judge.options import Options, Progress
 from ulpine.report.bisection import Bisection
 
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from ulpine.api.arguments import allowed_kinds, backend_for, listed, progress_for, require_usable
 from ulpine.api.targets import require_folder
 from ulpine.backends import Backend, default_specs
-from ulpine.diagnose.findings import Result
-from ulpine.diagnose.options import Options, Progress
 from ulpine.errors import UsageError
+from ulpine.judge.options import Options, Progress
+from ulpine.judge.results import Result
 from ulpine.paths import user_path
 from ulpine.report.summary import Report
 
@@ -154,12 +154,12 @@ def _is_module(model: object) -> bool:
 
 
 def _examine(subject: _Subject, backends: Sequence[Backend], options: Options) -> list[Result]:
-    from ulpine.diagnose.examine import examine
+    from ulpine.targets.onnx.examine import examine
 
     if subject.backward is None:
         results = examine(subject.forward.graph, subject.forward.feed, backends, options, subject.expected)
     else:
-        from ulpine.diagnose.derived import examine_both_ways
+        from ulpine.targets.onnx.derived import examine_both_ways
 
         results = examine_both_ways(subject.forward, subject.backward, backends, options, subject.expected)
     return [replace(result, inputs=subject.phrases, notes=(*result.notes, *subject.notes)) for result in results]

@@ -15,9 +15,9 @@ from ulpine.backends import Backend, Identity, default_specs
 from ulpine.checkup.choice import choice_of
 from ulpine.checkup.outcomes import Outcome
 from ulpine.checkup.suites import SUITES
-from ulpine.diagnose.findings import Finding, Result
-from ulpine.diagnose.options import Options, Progress
 from ulpine.errors import BackendError, UsageError
+from ulpine.judge.options import Options, Progress
+from ulpine.judge.results import Finding, Result
 from ulpine.paths import user_path
 from ulpine.report.checkup import Checkup
 

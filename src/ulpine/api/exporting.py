@@ -13,7 +13,6 @@ from ulpine.api.arguments import progress_for, require_usable
 from ulpine.api.folders import require_room, write_files
 from ulpine.diagnose.arithmetic import Arithmetic, store_error
 from ulpine.diagnose.envelope import Envelope
-from ulpine.diagnose.options import Progress
 from ulpine.diagnose.ruling import Comparison
 from ulpine.engine.ir.types import UnsupportedError
 from ulpine.errors import BackendError, NoReferenceError, UsageError
@@ -23,6 +22,7 @@ from ulpine.graph.given import Given
 from ulpine.graph.inputs import make_feed
 from ulpine.graph.load import ModelSource, load_model
 from ulpine.graph.sizes import Shapes
+from ulpine.judge.options import Progress
 from ulpine.numerics.compare import finite_part
 from ulpine.numerics.formats import FLOAT32, Array, is_float
 from ulpine.paths import user_path

@@ -9,9 +9,9 @@ from typing import Literal
 from packaging.version import Version
 
 from ulpine.bisection.trial import Evidence, Trial, rule_on, symptom_of
-from ulpine.diagnose.findings import Finding
-from ulpine.diagnose.options import Progress
 from ulpine.errors import UsageError
+from ulpine.judge.options import Progress
+from ulpine.judge.results import Finding
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ulpine.backends import open_backend
-from ulpine.diagnose.examine import examine
-from ulpine.diagnose.findings import Finding, gravest
-from ulpine.diagnose.options import Options
 from ulpine.errors import BackendError, CrashError, HangError, UsageError
 from ulpine.graph.cut import Piece
+from ulpine.judge.options import Options
+from ulpine.judge.results import Finding, gravest
+from ulpine.targets.onnx.examine import examine
 
 Standing: TypeAlias = Literal["good", "bad", "skipped"]
 CRASH = "crash"  # the kind of finding that stands for a crash or a hang

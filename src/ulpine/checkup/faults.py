@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from ulpine.checkup.outcomes import STATUSES, Outcome, Status
-from ulpine.diagnose.findings import Finding
+from ulpine.judge.results import Finding
 
 
 @dataclass(frozen=True)

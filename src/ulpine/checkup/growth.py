@@ -9,10 +9,10 @@ from itertools import pairwise
 
 from ulpine.checkup.case import Review
 from ulpine.checkup.outcomes import Growth, Layer, Outcome
-from ulpine.diagnose.findings import NodeResult, Result
 from ulpine.graph.cut import Piece
 from ulpine.graph.evaluate import evaluate
 from ulpine.graph.model import Port
+from ulpine.judge.results import NodeResult, Result
 from ulpine.numerics.compare import magnitude
 
 _GRAVITY = ("wrong", "imprecise", "unjudged", "sound")

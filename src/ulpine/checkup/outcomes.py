@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from ulpine.diagnose.findings import Finding, Result
+from ulpine.judge.results import Finding, Result
 
 if TYPE_CHECKING:
     from ulpine.checkup.statistics import Statistic

@@ -11,12 +11,12 @@ from ulpine.checkup.trial import WHEN_EXPOSED
 from ulpine.diagnose.arithmetic import Arithmetic
 from ulpine.diagnose.bench import Failure
 from ulpine.diagnose.envelope import Envelope
-from ulpine.diagnose.findings import Finding
 from ulpine.diagnose.repro import write_notes, write_repro
 from ulpine.drafts import write_folder
 from ulpine.graph.cut import Piece, expose
 from ulpine.graph.save import save
 from ulpine.graph.tensors import write_npz
+from ulpine.judge.results import Finding
 
 _RUNS = 8  # the fault may not show in every run
 

@@ -13,10 +13,10 @@ from ulpine.checkup.lanes import Lanes
 from ulpine.checkup.outcomes import Outcome
 from ulpine.checkup.repros import write_case
 from ulpine.checkup.trial import not_run, try_case
-from ulpine.diagnose.findings import Finding
-from ulpine.diagnose.options import Options
 from ulpine.diagnose.repro import with_repro
 from ulpine.errors import UlpineError
+from ulpine.judge.options import Options
+from ulpine.judge.results import Finding
 
 _MOST_HANGS = 5  # in a row. A device that is lost for good would otherwise cost the time limit for every case left.
 _MOST_STUDIED = 40  # faults. On a backend with more, the rest get their whole case as a repro, and no workaround.

@@ -10,12 +10,12 @@ from ulpine.backends.protocol import Backend, Identity, Remedy, Run
 from ulpine.checkup.case import Case
 from ulpine.checkup.outcomes import Outcome, Status
 from ulpine.diagnose.audit import place_of
-from ulpine.diagnose.examine import examine
-from ulpine.diagnose.findings import Finding, NodeResult, Result
-from ulpine.diagnose.options import Options
 from ulpine.errors import BackendError, CrashError, HangError, UnsupportedError, UsageError
 from ulpine.graph.model import Graph
+from ulpine.judge.options import Options
+from ulpine.judge.results import Finding, NodeResult, Result
 from ulpine.ops.record import Value
+from ulpine.targets.onnx.examine import examine
 
 WHEN_EXPOSED = "with every tensor as an output, "
 

@@ -12,14 +12,14 @@ import numpy as np
 
 from ulpine.diagnose.bench import Bench, Failure, Outputs, Standing
 from ulpine.diagnose.envelope import keep
-from ulpine.diagnose.findings import NodeResult, Place, Status
-from ulpine.diagnose.options import Progress
 from ulpine.diagnose.ruling import Comparison, Ruling, pairs
 from ulpine.diagnose.stages import page_out
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Piece, cut, static_names, upstream
 from ulpine.graph.evaluate import Typed, call_of, stored, typed
 from ulpine.graph.model import Graph
+from ulpine.judge.options import Progress
+from ulpine.judge.results import NodeResult, Place, Status
 from ulpine.ops import compute, record_of
 from ulpine.ops.node import Node
 from ulpine.ops.record import Call, Value

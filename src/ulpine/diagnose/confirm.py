@@ -14,12 +14,12 @@ from ulpine.diagnose.draws import draw_fault
 from ulpine.diagnose.excuses import Excuse, excuse
 from ulpine.diagnose.explain import describe, explain
 from ulpine.diagnose.faults import Fault
-from ulpine.diagnose.options import Progress
 from ulpine.diagnose.ruling import Ruling, passes, rule
 from ulpine.diagnose.window import rule_over, windows
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import cut
 from ulpine.graph.evaluate import Typed, call_of, declared_step, evaluate
+from ulpine.judge.options import Progress
 from ulpine.ops import compute, record_of
 from ulpine.ops.node import Node
 from ulpine.ops.record import Call, Result

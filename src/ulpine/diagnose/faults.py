@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ulpine.diagnose.bench import Failure
-from ulpine.diagnose.findings import Verdict
+from ulpine.judge.results import Verdict
 from ulpine.ops.node import Node
 
 

@@ -14,13 +14,13 @@ from ulpine.backends.protocol import Backend, Identity
 from ulpine.diagnose.audit import Audit, place_of
 from ulpine.diagnose.bench import Bench, Failure
 from ulpine.diagnose.faults import Fault, fold
-from ulpine.diagnose.findings import PRECEDENCE, Finding, Place
-from ulpine.diagnose.options import Options
 from ulpine.diagnose.pictures import error_maps, links_around
 from ulpine.diagnose.plain_ports import with_plain_ports
 from ulpine.diagnose.repro import with_repro, write_repro
 from ulpine.diagnose.shrink import shrink
 from ulpine.errors import UlpineError
+from ulpine.judge.options import Options
+from ulpine.judge.results import PRECEDENCE, Finding, Place
 
 
 def hand_over(

@@ -14,10 +14,10 @@ from ulpine.diagnose.confirm import convict, enter_excuse
 from ulpine.diagnose.excuses import int8_activations, vanishes
 from ulpine.diagnose.faults import Fault
 from ulpine.diagnose.groups import group_fault
-from ulpine.diagnose.options import Progress
 from ulpine.diagnose.ruling import worst_of
 from ulpine.graph.cut import Piece, cut, expose, neighbourly_order, with_dequantisers
 from ulpine.graph.evaluate import declared_step, evaluate, typed
+from ulpine.judge.options import Progress
 from ulpine.ops import record_of
 from ulpine.ops.node import Node
 

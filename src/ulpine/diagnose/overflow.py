@@ -10,13 +10,13 @@ from ulpine.diagnose.audit import Audit
 from ulpine.diagnose.bench import Bench, Outputs, lone_call
 from ulpine.diagnose.explain import shape_text
 from ulpine.diagnose.faults import Fault, count
-from ulpine.diagnose.findings import Verdict
 from ulpine.diagnose.influence import Influence, noticeable, weak_formulas
 from ulpine.diagnose.patterns import index_of
 from ulpine.diagnose.ruling import Ruling, rule
 from ulpine.diagnose.views import summary
 from ulpine.graph.cut import Piece, upstream
 from ulpine.graph.evaluate import stored
+from ulpine.judge.results import Verdict
 from ulpine.numerics.compare import magnitude
 from ulpine.numerics.formats import Array, format_of, is_float
 from ulpine.ops import compute

@@ -8,8 +8,8 @@ import numpy as np
 
 from ulpine.diagnose.audit import Audit
 from ulpine.diagnose.faults import Fault
-from ulpine.diagnose.findings import ErrorMap
 from ulpine.diagnose.ruling import Comparison, passes, worst_of
+from ulpine.judge.results import ErrorMap
 from ulpine.numerics.formats import Array
 from ulpine.ops.node import Node
 

@@ -13,8 +13,6 @@ from ulpine.backends.protocol import Identity
 from ulpine.diagnose.audit import place_of
 from ulpine.diagnose.bench import Bench, Failure
 from ulpine.diagnose.envelope import Envelope
-from ulpine.diagnose.findings import Finding
-from ulpine.diagnose.options import Options
 from ulpine.diagnose.repro import with_repro, write_repro
 from ulpine.diagnose.ruling import Ruling
 from ulpine.diagnose.shrink import shrink_while
@@ -22,6 +20,8 @@ from ulpine.errors import BackendError, HangError, NoReferenceError
 from ulpine.graph.cut import Piece, cut, neighbourly_order, static_names, upstream
 from ulpine.graph.evaluate import declared_step, evaluate, typed
 from ulpine.graph.model import Port
+from ulpine.judge.options import Options
+from ulpine.judge.results import Finding
 from ulpine.ops import record_of
 from ulpine.ops.node import Node
 

@@ -17,7 +17,6 @@ from ulpine.diagnose.arithmetic import store_error
 from ulpine.diagnose.bench import Failure
 from ulpine.diagnose.draws import is_draw
 from ulpine.diagnose.explain import describe
-from ulpine.diagnose.findings import Finding
 from ulpine.drafts import write_folder
 from ulpine.errors import UlpineError
 from ulpine.graph.cut import Piece
@@ -25,6 +24,7 @@ from ulpine.graph.evaluate import stored
 from ulpine.graph.model import Port
 from ulpine.graph.save import save
 from ulpine.graph.tensors import write_npz
+from ulpine.judge.results import Finding
 from ulpine.numerics.formats import Array, format_of, is_float
 
 FORMAT = 1

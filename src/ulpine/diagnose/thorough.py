@@ -11,10 +11,10 @@ from ulpine.diagnose.audit import Audit
 from ulpine.diagnose.bench import Bench
 from ulpine.diagnose.faults import Fault
 from ulpine.diagnose.localise import Search
-from ulpine.diagnose.options import Progress
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Piece
 from ulpine.graph.evaluate import declared_step, evaluate
+from ulpine.judge.options import Progress
 from ulpine.numerics.compare import finite_part
 from ulpine.numerics.formats import Array, is_float
 from ulpine.ops.node import Node

@@ -11,10 +11,10 @@ import numpy as np
 
 from ulpine.diagnose.audit import Audit
 from ulpine.diagnose.bench import Outputs
-from ulpine.diagnose.findings import OutputResult, TensorView
 from ulpine.diagnose.ruling import pairs
 from ulpine.errors import NoReferenceError, UsageError
 from ulpine.graph.model import Graph
+from ulpine.judge.results import OutputResult, TensorView
 from ulpine.numerics.compare import distance, magnitude, worst
 from ulpine.numerics.formats import Array, is_float
 from ulpine.ops import compute

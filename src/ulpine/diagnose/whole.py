@@ -16,11 +16,11 @@ from ulpine.diagnose.faults import Fault
 from ulpine.diagnose.groups import narrow_together
 from ulpine.diagnose.influence import Influence
 from ulpine.diagnose.localise import Search
-from ulpine.diagnose.options import Progress
 from ulpine.diagnose.ruling import Comparison, Ruling, pairs, passes, worst_of
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Piece, expose, upstream
 from ulpine.graph.model import Graph, Port
+from ulpine.judge.options import Progress
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, format_of, is_float
 
 _WORSE = 3  # times as far from float64 as another run

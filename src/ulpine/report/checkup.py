@@ -9,7 +9,7 @@ from typing import Any
 
 from ulpine.backends.protocol import Identity
 from ulpine.checkup.outcomes import Device, Outcome
-from ulpine.diagnose.findings import Finding, Result, Verdict
+from ulpine.judge.results import Finding, Result, Verdict
 from ulpine.report import markdown
 from ulpine.report.checkup_text import paste, render
 from ulpine.report.document import FORMAT, plain, result_entry

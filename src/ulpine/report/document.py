@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from ulpine.diagnose.findings import Finding, NodeResult, Result, Verdict
+from ulpine.judge.results import Finding, NodeResult, Result, Verdict
 from ulpine.version import __version__
 
 FORMAT = 1

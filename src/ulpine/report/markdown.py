@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from ulpine.diagnose.findings import Finding, Result
+from ulpine.judge.results import Finding, Result
 from ulpine.report import wording
 from ulpine.report.checkup_text import count_rows, summary
 from ulpine.report.page import counted, printable

@@ -8,8 +8,8 @@ from functools import cache
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from ulpine.diagnose.findings import Result
 from ulpine.errors import UsageError
+from ulpine.judge.results import Result
 from ulpine.report.document import FORMAT
 
 _fields_of = cache(get_type_hints)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ulpine.diagnose.findings import Finding, Result, Verdict, gravest
+from ulpine.judge.results import Finding, Result, Verdict, gravest
 from ulpine.report.document import to_json
 from ulpine.report.reading import from_json
 from ulpine.report.terminal import render

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ulpine.diagnose.findings import PRECEDENCE, Finding, Result, Verdict, gravest
+from ulpine.judge.results import PRECEDENCE, Finding, Result, Verdict, gravest
 from ulpine.report import wording
 from ulpine.report.page import Page, counted
 from ulpine.report.setting import identity_text

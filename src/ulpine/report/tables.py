@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ulpine.diagnose.findings import OutputResult, Result
+from ulpine.judge.results import OutputResult, Result
 from ulpine.report.page import Page, counted, figure, tensor_text
 
 _MOST_OUTPUTS = 5

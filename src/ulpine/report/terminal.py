@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ulpine.diagnose.findings import PRECEDENCE, Finding, Result, gravest
+from ulpine.judge.results import PRECEDENCE, Finding, Result, gravest
 from ulpine.report import wording
 from ulpine.report.page import Page, abridged, counted, joined
 from ulpine.report.setting import Fields, identity_fields, put_fields, put_inputs

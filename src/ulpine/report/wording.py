@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ulpine.diagnose.findings import PRECEDENCE, Finding, Place, Result, gravest
+from ulpine.judge.results import PRECEDENCE, Finding, Place, Result, gravest
 from ulpine.report.page import abridged, counted
 
 MEANINGS = {

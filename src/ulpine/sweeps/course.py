@@ -16,11 +16,11 @@ from ulpine.api.checking import check
 from ulpine.api.targets import require_folder
 from ulpine.backends import Identity, default_specs
 from ulpine.backends.spec import parse
-from ulpine.diagnose.findings import Result
-from ulpine.diagnose.options import Progress
 from ulpine.errors import UsageError
 from ulpine.graph.sizes import parsed_shapes
 from ulpine.graph.tensors import read_tensors
+from ulpine.judge.options import Progress
+from ulpine.judge.results import Result
 from ulpine.paths import user_path
 from ulpine.report.sweep import Sweep
 from ulpine.sweeps.cluster import CLUSTER_LOST, ClusterPool

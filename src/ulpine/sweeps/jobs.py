@@ -14,8 +14,8 @@ import numpy as np
 
 from ulpine.api.checking import check
 from ulpine.backends import Backend, Identity, open_backend
-from ulpine.diagnose.findings import Finding, Result
 from ulpine.errors import BackendError, UlpineError, UsageError
+from ulpine.judge.results import Finding, Result
 from ulpine.sweeps.parcels import Files, Parcel
 from ulpine.version import __version__
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from ulpine.api.targets import replacing, writing
 from ulpine.backends import Identity
-from ulpine.diagnose.findings import Result
 from ulpine.drafts import drafts_in, unused_path
 from ulpine.errors import UsageError
+from ulpine.judge.results import Result
 from ulpine.report.summary import Report
 from ulpine.sweeps.jobs import Answer
 from ulpine.sweeps.parcels import Files, Parcel

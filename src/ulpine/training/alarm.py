@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from ulpine.diagnose.findings import Finding
 from ulpine.errors import UlpineError
+from ulpine.judge.results import Finding
 
 Blame: TypeAlias = Literal["backend", "training", "data"]
 _VERDICTS = {

@@ -9,12 +9,12 @@ from pathlib import Path
 from ulpine.backends import Backend, Identity, Program, Remedy, Run, open_program
 from ulpine.backends.adapters import adapter_for
 from ulpine.backends.spec import parse
-from ulpine.diagnose.derived import retold
-from ulpine.diagnose.examine import examine
-from ulpine.diagnose.findings import Finding
-from ulpine.diagnose.options import Options
 from ulpine.graph.model import Graph
+from ulpine.judge.options import Options
+from ulpine.judge.results import Finding
 from ulpine.ops.record import Value
+from ulpine.targets.onnx.derived import retold
+from ulpine.targets.onnx.examine import examine
 from ulpine.training.step import Arrays
 
 

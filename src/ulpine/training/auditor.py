@@ -13,10 +13,10 @@ from ulpine.backends.frames import read_frames, write_frame
 from ulpine.backends.process import THIS_PYTHON, Scratch, Worker
 from ulpine.backends.spec import parse
 from ulpine.backends.wire import decode, encode
-from ulpine.diagnose.findings import Finding
 from ulpine.errors import BackendError
 from ulpine.graph.cut import expose
 from ulpine.graph.model import Graph
+from ulpine.judge.results import Finding
 from ulpine.training.audit import InProcess, Witness, audit
 from ulpine.training.step import Arrays
 

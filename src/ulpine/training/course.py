@@ -15,8 +15,8 @@ from itertools import chain, count, takewhile
 import numpy as np
 
 from ulpine.backends.protocol import Loop
-from ulpine.diagnose.findings import Finding
 from ulpine.errors import BackendError
+from ulpine.judge.results import Finding
 from ulpine.numerics.formats import Array
 from ulpine.training.alarm import Alarm
 from ulpine.training.audit import Witness, condemns

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from ulpine.api.arguments import allowed_kinds
 from ulpine.backends.protocol import Backend, Loop
-from ulpine.diagnose.findings import Finding
 from ulpine.errors import UsageError
 from ulpine.graph.model import Graph
+from ulpine.judge.results import Finding
 from ulpine.paths import user_path
 from ulpine.training.audit import Witness, audit
 from ulpine.training.auditor import Auditor

@@ -15,11 +15,11 @@ import numpy as np
 
 from ulpine.backends import Backend, open_program
 from ulpine.backends.protocol import Loop
-from ulpine.diagnose.findings import Finding
 from ulpine.drafts import write_folder
 from ulpine.errors import UlpineError
 from ulpine.graph.save import save
 from ulpine.graph.tensors import write_npz
+from ulpine.judge.results import Finding
 from ulpine.numerics.formats import Array, is_float
 from ulpine.training.alarm import Alarm
 from ulpine.training.audit import Witness, audit, blames_backend

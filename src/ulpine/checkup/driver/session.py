@@ -18,11 +18,11 @@ from ulpine.checkup.driver.probes import Probe, probes
 from ulpine.checkup.outcomes import Outcome, Status
 from ulpine.checkup.repros import write_texts
 from ulpine.checkup.trial import status_of
-from ulpine.diagnose.findings import Finding, Result
 from ulpine.diagnose.repro import with_repro
 from ulpine.drafts import write_folder
 from ulpine.errors import BackendError
 from ulpine.graph.tensors import write_npz
+from ulpine.judge.results import Finding, Result
 
 _JOBS = "ulpine.checkup.driver.worker"
 

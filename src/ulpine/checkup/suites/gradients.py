@@ -11,12 +11,12 @@ import numpy as np
 from ulpine.checkup.case import Case
 from ulpine.checkup.outcomes import Outcome
 from ulpine.checkup.sketch import Tensor, fed, node, piece_of
-from ulpine.diagnose.derived import retold
 from ulpine.graph.backward import backward_pass
 from ulpine.graph.cut import Piece, expose
 from ulpine.ops.record import Value
 from ulpine.ops.samples import normal, uniform
 from ulpine.ops.sliding import sliding_axes
+from ulpine.targets.onnx.derived import retold
 
 _OPSET = 19  # the first with DeformConv
 # The batch, the kernel, and the other attributes.

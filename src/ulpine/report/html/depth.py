@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ulpine.diagnose.findings import NodeResult
+from ulpine.judge.results import NodeResult
 
 WIDTH, HEIGHT = 1000, 240
 _LOWEST, _HIGHEST = -18, 3  # decades; figures beyond them are drawn at the edge

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from ulpine.diagnose.findings import ErrorMap, Finding, NodeResult, Result
+from ulpine.judge.results import ErrorMap, Finding, NodeResult, Result
 
 # The shade of each character of an `ErrorMap`. Cells within the allowance have none.
 _SHADES = {**{str(decade): str(min(decade, 7)) for decade in range(10)}, "!": "beyond"}

@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from ulpine.checkup.faults import distinct_faults
-from ulpine.diagnose.findings import NodeResult, Result
+from ulpine.judge.results import NodeResult, Result
 from ulpine.report import checkup_text, setting, tables, wording
 from ulpine.report.document import plain
 from ulpine.report.html.depth import depth_chart

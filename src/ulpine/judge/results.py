@@ -50,6 +50,7 @@ class Finding:
     allowed: bool = False
     maps: tuple[ErrorMap, ...] = ()
     links: tuple[tuple[int, int], ...] = ()  # around the culprit: the index of a node, and of one that reads from it
+    sample: str = ""  # the inputs on which it shows, where several were tried
 
     @property
     def nodes(self) -> list[str]:
@@ -127,6 +128,9 @@ class Result:
     views: tuple[TensorView, ...] = ()
     backend_runs: int = 0  # graphs built
     seconds: float = 0.0
+    sensitivity: float | None = None  # the smallest relative fault that the check could have seen
+    tried: tuple[str, ...] = ()  # a phrase for each further sample, size or branch that ran
+    untried: tuple[str, ...] = ()  # and for each that did not, with the reason
 
     @property
     def judged(self) -> int:

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ulpine.backends.protocol import Backend
-from ulpine.diagnose.examine import examine
-from ulpine.diagnose.findings import PRECEDENCE, Finding, Result
-from ulpine.diagnose.options import Options
 from ulpine.graph.cut import Piece
 from ulpine.graph.model import Graph
 from ulpine.graph.origins import origin_of
+from ulpine.judge.options import Options
+from ulpine.judge.results import PRECEDENCE, Finding, Result
 from ulpine.ops.gradients.builder import Origin
 from ulpine.ops.record import Value
+from ulpine.targets.onnx.examine import examine
 
 
 def examine_both_ways(

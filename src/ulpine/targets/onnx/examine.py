@@ -20,13 +20,11 @@ from ulpine.diagnose.confirm import confirm
 from ulpine.diagnose.context import context_faults
 from ulpine.diagnose.expected import expected_faults
 from ulpine.diagnose.faults import Fault, count
-from ulpine.diagnose.findings import Finding, NodeResult, Result
 from ulpine.diagnose.handover import hand_over
 from ulpine.diagnose.influence import Influence, amplification, noticeable, weak_formulas
 from ulpine.diagnose.localise import Search
 from ulpine.diagnose.narrowing import precision_faults
 from ulpine.diagnose.observe import Observer
-from ulpine.diagnose.options import Options
 from ulpine.diagnose.output_types import type_faults
 from ulpine.diagnose.overflow import overflow_faults
 from ulpine.diagnose.refusals import Refusal
@@ -38,6 +36,8 @@ from ulpine.errors import BackendError
 from ulpine.graph.branches import unfolded
 from ulpine.graph.cut import Piece
 from ulpine.graph.model import Graph
+from ulpine.judge.options import Options
+from ulpine.judge.results import Finding, NodeResult, Result
 from ulpine.ops import record_of
 from ulpine.ops.record import Value
 

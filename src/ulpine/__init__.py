@@ -63,7 +63,7 @@ _HOMES = {
     "Checkup": "report.checkup",
     "Report": "report.summary",
     "Backend": "backends.protocol",
-    **dict.fromkeys(("Finding", "Result"), "diagnose.findings"),
+    **dict.fromkeys(("Finding", "Result"), "judge.results"),
     **dict.fromkeys(("BackendError", "UlpineError", "UsageError"), "errors"),
 }
 

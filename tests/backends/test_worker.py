@@ -6,12 +6,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 
-from tests.backends.support import ENDLESS, RELU, X, assert_same, ended, eventually, program
+from tests.backends.support import ENDLESS, EXAMPLE, RELU, X, assert_same, ended, eventually, program
 from tests.support.graphs import normal
-from ulpine.backends import default_specs
+from ulpine.backends import Feed, default_specs
 from ulpine.backends.endings import ending
 from ulpine.errors import BackendError
 
@@ -187,3 +188,26 @@ core = types.SimpleNamespace(available_devices=["CPU", "GPU.0", "GPU.1"])
 sys.modules["openvino"] = types.SimpleNamespace(Core=lambda: core)
 """)
     assert default_specs() == ["onnxruntime", "openvino", "torch", "openvino:gpu.0", "openvino:gpu.1"]
+
+
+def test_earlier_feeds_run_first_on_the_same_built_model(sabotage, opened):
+    sabotage(before_each_run('feed = self.__dict__.setdefault("held", feed)'))
+    backend, first = opened("onnxruntime"), np.float32([5, 6, 7])
+    run = backend.run(RELU, Feed({"x": X}, [{"x": first}]), 2)
+    assert run.earlier == 1
+    assert [outputs["y"].tolist() for outputs in run.outputs] == [[5, 6, 7]] * 2
+    assert backend.run(RELU, {"x": X}).outputs[0]["y"].tolist() == [1, 0, 3]
+
+
+@pytest.mark.parametrize("statement", ["os.abort()", "raise ValueError('no')"])
+def test_an_earlier_feed_that_fails_is_left_out(sabotage, opened, statement):
+    sabotage(before_each_run(statement))
+    backend, good, bad = opened("onnxruntime"), {"x": -abs(X)}, {"x": X}
+    run = backend.run(RELU, Feed(good, [bad, good, bad]))
+    assert (run.earlier, run.outputs[0]["y"].tolist()) == (1, [0, 0, 0])
+    with pytest.raises(BackendError):
+        backend.run(RELU, Feed(bad, [good]))
+
+
+def test_a_command_runs_no_earlier_feeds(opened):
+    assert opened(EXAMPLE).run(RELU, Feed({"x": X}, [{"x": -X}])).earlier == 0

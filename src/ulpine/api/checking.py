@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ulpine.api.arguments import allowed_kinds, backend_for, listed, progress_for, require_usable
 from ulpine.api.targets import require_folder
-from ulpine.backends import Backend, default_specs
+from ulpine.backends import Backend, Feed, default_specs
 from ulpine.errors import UsageError
 from ulpine.judge.options import Options, Progress
 from ulpine.judge.results import Result
@@ -123,6 +123,7 @@ def _prepare(model: ModelSource | Module, request: _Request) -> _Subject:
     from ulpine.graph.given import fit_expected
     from ulpine.graph.inputs import make_feed
     from ulpine.graph.load import load_model
+    from ulpine.graph.variants import other_values
 
     request.options.progress("loading the model", 0, 0)
     seed = request.options.seed
@@ -140,7 +141,8 @@ def _prepare(model: ModelSource | Module, request: _Request) -> _Subject:
         expected = {} if request.expected is None else fit_expected(graph, request.expected)
         if expected and graph.inputs and request.inputs is None:
             notes = (_MADE_INPUTS,)
-    forward, backward = Piece(graph, feed), None
+    other = other_values(graph, feed, seed)
+    forward, backward = Piece(graph, Feed(feed, [other] if other else ())), None
     if request.gradients:
         from ulpine.graph.backward import backward_pass
 

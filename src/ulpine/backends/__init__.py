@@ -13,7 +13,7 @@ from ulpine.backends.adapters import adapter_for, missing_packages, require_inst
 from ulpine.backends.adapters.base import Adapter, Built, script_of
 from ulpine.backends.isolated import IsolatedBackend
 from ulpine.backends.process import THIS_PYTHON, Scratch, Worker
-from ulpine.backends.protocol import Backend, Identity, Program, Remedy, Run
+from ulpine.backends.protocol import Backend, Feed, Identity, Program, Remedy, Run
 from ulpine.backends.spec import Spec, parse
 from ulpine.errors import BackendError, UsageError
 
@@ -26,6 +26,7 @@ __all__ = [
     "Adapter",
     "Backend",
     "Built",
+    "Feed",
     "Identity",
     "Program",
     "Remedy",

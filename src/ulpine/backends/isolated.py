@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ulpine.backends.adapters.base import Adapter
 from ulpine.backends.endings import using_scratch
 from ulpine.backends.process import Scratch, Worker
-from ulpine.backends.protocol import Identity, Remedy, Run
+from ulpine.backends.protocol import Feed, Identity, Remedy, Run
 from ulpine.backends.results import labels_of
 from ulpine.errors import BackendError, UnsupportedError, UsageError
 
@@ -51,10 +51,21 @@ class IsolatedBackend:
             return self._ready()
 
     def run(self, graph: Graph, feed: Mapping[str, Value], repeat: int = 1) -> Run:
-        with self._conversation():
-            self._ask(self._adapter.stage(graph, self._store), dict(feed), repeat)
-            outputs = [self._reply(self._timeout) for _ in range(repeat)]
-            return Run(outputs, labels_of(graph, self._reply(self._timeout)))
+        earlier = list(map(dict, feed.earlier)) if isinstance(feed, Feed) and self._adapter.keeps_state else []
+        while True:
+            running = None  # the position of the earlier feed that is under way
+            try:
+                with self._conversation():
+                    self._ask(self._adapter.stage(graph, self._store), earlier, dict(feed), repeat)
+                    for position in [*range(len(earlier)), None] if earlier else ():
+                        self._reply(self._timeout)
+                        running = position
+                    outputs = [self._reply(self._timeout) for _ in range(repeat)]
+                    return Run(outputs, labels_of(graph, self._reply(self._timeout)), len(earlier))
+            except (BackendError, UsageError):
+                if running is None:
+                    raise
+                del earlier[running]  # and build anew, since no runtime promises anything of a model after a failure
 
     def remedies(self) -> Sequence[Remedy]:
         return self._adapter.remedies()

@@ -24,10 +24,22 @@ class Identity:
     settings: tuple[str, ...] = ()  # in force and bearing on the numbers, such as "inference precision bf16"
 
 
+class Feed(dict[str, "Value"]):
+    """Inputs by name, for a built model that has already run the feeds in `earlier`, in that order.
+
+    A runtime that keeps something of one run for the next is right on a fresh model, and wrong in service.
+    """
+
+    def __init__(self, values: Mapping[str, Value], earlier: Sequence[Mapping[str, Value]] = ()) -> None:
+        super().__init__(values)
+        self.earlier = tuple(earlier)
+
+
 @dataclass(frozen=True)
 class Run:
     outputs: Sequence[Mapping[str, Value]]  # one for each repeat; a tensor that was not delivered is missing
     on_cpu: tuple[str, ...] = ()  # labels of the nodes that a GPU backend left to the CPU
+    earlier: int = 0  # how many of a `Feed`'s earlier feeds really ran
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,10 @@ class Backend(Protocol):
         """Raises `UsageError` if the runtime or device is not there, and `BackendError` if it fails to start."""
 
     def run(self, graph: Graph, feed: Mapping[str, Value], repeat: int = 1) -> Run:
-        """Builds the graph once and runs it `repeat` times. Raises `BackendError`, after which it can be used again."""
+        """Builds the graph once and runs it `repeat` times. Raises `BackendError`, after which it can be used again.
+
+        The earlier feeds of a `Feed` run first. One that the runtime refuses or crashes on is left out.
+        """
 
     def remedies(self) -> Sequence[Remedy]:
         """The least drastic first."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -47,9 +47,20 @@ def serve(spec: str, scratch: Path, requests: IO[bytes], replies: IO[bytes]) -> 
         gc.collect()  # a runtime caught in a cycle would keep its memory and its threads
 
 
-def _run(adapter: Adapter, model: Any, feed: Mapping[str, Any], repeat: int) -> Iterator[Any]:
-    """Yields each run's outputs, and then, once the runtime has let go of the model, the nodes left to the CPU."""
+def _run(
+    adapter: Adapter, model: Any, earlier: Sequence[Mapping[str, Any]], feed: Mapping[str, Any], repeat: int
+) -> Iterator[Any]:
+    """Yields each run's outputs, and then, once the runtime has let go of the model, the nodes left to the CPU.
+
+    Before those, if there are earlier feeds, it yields None after the build and after each of them. That tells which
+    one a crash belongs to.
+    """
     built = adapter.build(model)
+    if earlier:
+        yield None
+    for other in earlier:
+        built.run(other)
+        yield None
     for _ in range(repeat):
         yield require_named_arrays(built.run(feed))
     on_cpu = built.on_cpu()

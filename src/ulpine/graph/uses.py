@@ -28,6 +28,26 @@ _LOOKUPS = {
     ("QEmbedLayerNormalization", 0): (2, ""),
     ("QEmbedLayerNormalization", 1): (4, ""),
 }
+# For each operator, the operands whose values are sizes, axes, counts, coordinates or flags.
+_STEERING: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("If", "ConstantOfShape", "BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "Squeeze", "Unsqueeze", "Split", "TopK", "OneHot", "Trilu"), (1,)),
+    **dict.fromkeys(("CumSum", "Upsample", "GatherND", "ScatterND", "CenterCropPad", "AffineGrid", "Compress"), (1,)),
+    **dict.fromkeys(("ReverseSequence", "SplitToSequence", "SequenceAt", "SequenceErase"), (1,)),
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2"), (1,)),
+    **dict.fromkeys(("ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare"), (1,)),
+    **dict.fromkeys(("Col2Im", "DFT", "MaxUnpool"), (1, 2)),
+    **dict.fromkeys(("Pad", "STFT"), (1, 3)),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), (4,)),
+    **dict.fromkeys(("Dropout", "SequenceInsert", "RoiAlign", "TensorScatter"), (2,)),
+    "Loop": (0, 1),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+    "NonMaxSuppression": (2, 3, 4),
+    "MelWeightMatrix": (0, 1, 2, 3, 4),
+    "GroupQueryAttention": (5, 6),
+}
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,20 @@ class Use:
 def uses_of(graph: Graph, name: str, *, reshaped: bool) -> list[Use]:
     """Where the tensor's elements are read. With `reshaped`, they are followed through operators that move them."""
     return list(_follow((graph,), name, reshaped))
+
+
+def steering(graph: Graph) -> set[str]:
+    """The tensors on whose values a size, a branch or a trip count depends."""
+    found: set[str] = set()
+    for node in reversed(graph.nodes):
+        positions = _STEERING.get(node.op, ())
+        found.update(name for position, name in enumerate(node.inputs) if position in positions)
+        if node.op not in ("Shape", "Size") and not found.isdisjoint(node.writes):
+            found.update(node.reads)
+        for body in node.attrs.values():
+            if isinstance(body, Graph):
+                found.update(steering(body).intersection(node.captures))
+    return found
 
 
 def table_rows(uses: list[Use]) -> int | None:

@@ -56,6 +56,7 @@ class Adapter(ABC):
 
     fragile = False  # an error may leave the device unusable until the process ends, as it does on most GPUs
     starts_programs = False  # which are alive between runs too, and must end with the worker
+    keeps_state = True  # the runs of one built model share a process, so one may leave something for the next
     npm_package = ""  # if there is one, `@VERSION` is a release of it, which the adapter fetches itself
 
     def __init__(self, spec: Spec) -> None:

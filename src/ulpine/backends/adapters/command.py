@@ -70,6 +70,8 @@ class _Job:
 
 
 class Command(Adapter):
+    keeps_state = False
+
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self._words = split(spec.device)

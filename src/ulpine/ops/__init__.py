@@ -14,6 +14,7 @@ from ulpine.errors import NoReferenceError
 from ulpine.numerics.formats import is_float
 from ulpine.ops.node import Node
 from ulpine.ops.record import RECORDS, Call, Record, Result
+from ulpine.ops.signature import check_operands
 
 
 @cache
@@ -50,9 +51,10 @@ def compute(call: Call) -> list[Result]:
     else:
         from ulpine.ops.fallback import fallback as reference
     try:
+        check_operands(call)
         with np.errstate(all="ignore"):
             results = reference(call)
-    except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError, OverflowError) as error:
+    except (ValueError, LookupError, TypeError, ZeroDivisionError, OverflowError) as error:
         raise NoReferenceError(f"{node.op} does not accept its operands: {error}") from error
     listed = [results] if isinstance(results, Result) else list(results)
     if any(node.outputs[len(listed) :]):

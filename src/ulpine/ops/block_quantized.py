@@ -67,10 +67,10 @@ def _weights(call: Call, columns: slice) -> Term:
     """Some columns of the dequantised (K, N) matrix."""
     depth, width, bits = call.attr("K"), call.attr("N"), call.attr("bits", 4)
     blocks = -(-depth // call.attr("block_size"))
-    block_of = call.values[4][:depth] if call.has(4) else np.arange(depth) // call.attr("block_size")
-    weights = _unpacked(call.values[1].reshape(width, -1)[columns], bits)[:, :depth].astype(np.float64)
+    block_of = call.tensor(4)[:depth] if call.has(4) else np.arange(depth) // call.attr("block_size")
+    weights = _unpacked(call.tensor(1).reshape(width, -1)[columns], bits)[:, :depth].astype(np.float64)
     if call.has(3):
-        zero = call.values[3].reshape(width, -1)[columns]
+        zero = call.tensor(3).reshape(width, -1)[columns]
         weights -= (_unpacked(zero, bits) if zero.dtype == np.uint8 else widen(zero)).take(block_of, 1)
     else:
         weights -= 2 ** (bits - 1)
@@ -78,10 +78,10 @@ def _weights(call: Call, columns: slice) -> Term:
     def times(scale: Array) -> Array:
         return np.asarray(weights * widen(scale.reshape(width, blocks)[columns]).take(block_of, 1)).T
 
-    value, conversion = times(call.values[2]), _CONVERSIONS.get(call.attr("accuracy_level"), 0)
+    value, conversion = times(call.tensor(2)), _CONVERSIONS.get(call.attr("accuracy_level"), 0)
     return Term(
         value,
-        (Term(call.values[2], operand=2),),
+        (Term(call.tensor(2), operand=2),),
         lambda error: np.abs(times(error)),
         lambda rounding: (rounding.u + conversion) * np.abs(value),
     )
@@ -104,7 +104,7 @@ def matmul_nbits(call: Call) -> Result:
     if call.attr("weight_prepacked"):
         raise NoReferenceError("weights that are prepacked for one provider cannot be read")
     a, bias, width = _activations(call), optional_operand(call, 5), call.attr("N")
-    if call.values[1].size == 0:  # an omitted projection
+    if call.tensor(1).size == 0:  # an omitted projection
         return Result(np.zeros((*a.value.shape[:-1], width)) + (0 if bias is None else bias.value))
 
     def product(columns: slice) -> Term:
@@ -124,7 +124,7 @@ def _bnb4_cases(rng: Rng) -> Iterator[Case]:
 @operator("MatMulBnb4", domain="com.microsoft", cases=_bnb4_cases)
 def matmul_bnb4(call: Call) -> Result:
     depth, width = call.attr("K"), call.attr("N")
-    codes = _unpacked(call.values[1].reshape(-1, 1), 4)[:, ::-1].reshape(-1)[: depth * width]  # the high bits first
+    codes = _unpacked(call.tensor(1).reshape(-1, 1), 4)[:, ::-1].reshape(-1)[: depth * width]  # the high bits first
     peaks = operand(call, 2).moved(lambda x: x.reshape(-1).repeat(call.attr("block_size"))[: codes.size])
     weights = (constant(_LEVELS[call.attr("quant_type")][codes], rounded=True) * peaks).reshape(width, depth)
     return matmul(operand(call, 0), weights.transpose(1, 0) if call.attr("transB", 1) else weights).result()
@@ -150,7 +150,7 @@ def _gather_cases(rng: Rng) -> Iterator[Case]:
 
 @operator("GatherBlockQuantized", domain="com.microsoft", cases=_gather_cases)
 def gather_block_quantized(call: Call) -> Result:
-    table, indices = call.values[:2]
+    table, indices = call.tensor(0), call.tensor(1)
     gathered = axis_of(call.attr("gather_axis", 0), table.ndim)
     blocked = axis_of(call.attr("quantize_axis", 1), table.ndim)
     bits, size = call.attr("bits", 4), table.shape[gathered]
@@ -168,8 +168,8 @@ def gather_block_quantized(call: Call) -> Result:
 
     zero: Bound = 2 ** (bits - 1) if table.dtype == np.uint8 else 0
     if call.has(3):
-        zero = of_each_code(_unpacked(call.values[3], bits) if table.dtype == np.uint8 else call.values[3])
-    value = (codes.astype(np.float64) - zero) * of_each_code(call.values[2])
+        zero = of_each_code(_unpacked(call.tensor(3), bits) if table.dtype == np.uint8 else call.tensor(3))
+    value = (codes.astype(np.float64) - zero) * of_each_code(call.tensor(2))
     np.moveaxis(value, gathered, 0)[~inside] = 0
     value = value.reshape(bounded([*codes.shape[:gathered], *indices.shape, *codes.shape[gathered + 1 :]]))
     return Result(value, lambda _: 0.0, dtype=declared(call, 2))  # one product, rounded once as it is stored

@@ -49,7 +49,7 @@ def convolve(x: Array, w: Array, attrs: Mapping[str, Any]) -> Array:
 
 def channel_bias(call: Call, index: int) -> Term | None:
     """An optional operand with one value for each channel of the first."""
-    return operand(call, index).reshape(-1, *[1] * (call.values[0].ndim - 2)) if call.has(index) else None
+    return operand(call, index).reshape(-1, *[1] * (call.tensor(0).ndim - 2)) if call.has(index) else None
 
 
 def convolution(call: Call, addend: Term | None = None) -> Term:

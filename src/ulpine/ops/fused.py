@@ -82,7 +82,7 @@ def _embed_cases(rng: Generator) -> Iterator[Case]:
 
 @contrib("EmbedLayerNormalization", cases=_embed_cases)
 def embed_norm(call: Call) -> list[Result]:
-    positions = call[8] if call.has(8) else np.arange(call.values[0].shape[1])
+    positions = call[8] if call.has(8) else np.arange(call.tensor(0).shape[1])
     segments = looked_up(call, 4, call[1]) if call.has(1) else None
     x = _sum(looked_up(call, 2, call[0]), looked_up(call, 3, positions), segments)
     return [*_normalised_embeddings(call, x, operand(call, 5), operand(call, 6)), x.result()]
@@ -103,7 +103,7 @@ def quantised_embed_norm(call: Call) -> list[Result]:
         return replace(codes - number(call, index + 11), slack=None) * number(call, index + 6)
 
     segments = decoded(4, call[1]) if call.has(1) else None
-    x = _sum(decoded(2, call[0]), decoded(3, np.arange(call.values[0].shape[1])), segments)
+    x = _sum(decoded(2, call[0]), decoded(3, np.arange(call.tensor(0).shape[1])), segments)
     return _normalised_embeddings(call, x, decoded(5), decoded(6))
 
 
@@ -148,7 +148,7 @@ def _matmul_cases(rng: Generator) -> Iterator[Case]:
 @contrib("FusedMatMul", "TransposeMatMul", cases=_matmul_cases, products=True)
 def fused_matmul(call: Call) -> Result:
     def arranged(index: int, letter: str) -> Term:
-        order = list(range(call.values[index].ndim))
+        order = list(range(call.tensor(index).ndim))
         if call.attr(f"transBatch{letter}", 0):
             order = [*order[1:-1], 0, order[-1]]
         if call.attr(f"trans{letter}", 0):
@@ -183,4 +183,4 @@ def _gemm_cases(rng: Generator) -> Iterator[Case]:
 def fused_gemm(call: Call) -> Result:
     given = [call.attr(f"activation_{name}") for name in ("alpha", "beta", "gamma")]
     parameters = iter([value for value in given if value is not None])
-    return named_activation(call.attr("activation"), parameters, parameters)(general_product(call)).result()
+    return named_activation(call.node.attrs["activation"], parameters, parameters)(general_product(call)).result()

@@ -137,7 +137,7 @@ def multi_head_attention(call: Call) -> list[Result]:
     if bias := optional_operand(call, 3):
         heads = call.attr("num_heads")
         biases = _parts(bias, [heads * part.value.shape[3] for part in parts])
-        cached = call.has(1) and call.values[1].ndim == 4  # such keys and values have had their bias
+        cached = call.has(1) and call.tensor(1).ndim == 4  # such keys and values have had their bias
         for index in range(1 if cached else 3):
             parts[index] = parts[index] + biases[index].reshape(heads, 1, -1)
     queries, keys = (part.value.shape[2] for part in parts[:2])
@@ -186,7 +186,7 @@ def _grouped_heads(call: Call, positions: Array) -> list[Term]:
     if call.has(1):
         parts = [operand(call, index) for index in range(3)]
     else:
-        parts = _parts(operand(call, 0), [count * call.values[0].shape[-1] // sum(counts) for count in counts])
+        parts = _parts(operand(call, 0), [count * call.tensor(0).shape[-1] // sum(counts) for count in counts])
     parts = [split_heads(part, count) for part, count in zip(parts, counts, strict=True)]
     for index, name in enumerate(("q_norm_epsilon", "k_norm_epsilon")):
         if weight := optional_operand(call, 14 + index):
@@ -201,9 +201,9 @@ def _grouped_heads(call: Call, positions: Array) -> list[Term]:
 @operator("GroupQueryAttention", domain="com.microsoft", cases=_grouped_cases)
 def group_query_attention(call: Call) -> list[Result]:
     refuse(call, ("sliding_window_cache", "qk_output"), (12, 13, 16))
-    if call.has(3) and not is_float(call.values[3].dtype):
+    if call.has(3) and not is_float(call.tensor(3).dtype):
         raise NoReferenceError("GroupQueryAttention with a quantised cache is not known")
-    tokens, longest = call.values[0].shape[1], int(call[6].item())
+    tokens, longest = call.tensor(0).shape[1], int(call[6].item())
     lengths = call[5].reshape(-1, 1) + 1
     first_prompt = tokens == longest  # shorter prompts of the batch are then padded on the right
     past = np.zeros_like(lengths) if first_prompt else np.maximum(lengths - tokens, 0)
@@ -212,7 +212,7 @@ def group_query_attention(call: Call) -> list[Result]:
     if call.has(9):  # of a first prompt's positions only the first is read
         turns = call[9].flat[0] + positions if first_prompt else call[9]
     q, k, v = _grouped_heads(call, turns)
-    capacity = max(longest, call.values[3].shape[2] if call.has(3) else 0)
+    capacity = max(longest, call.tensor(3).shape[2] if call.has(3) else 0)
     k, v = _appended(call, 3, k, positions, capacity), _appended(call, 4, v, positions, capacity)
 
     keys = int(lengths.max())

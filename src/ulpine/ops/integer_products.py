@@ -128,7 +128,7 @@ def _conv_integer_cases(rng: Rng) -> Iterator[Case]:
 
 @operator("ConvInteger", cases=_conv_integer_cases)
 def conv_integer(call: Call) -> Result:
-    w = centred(call, 1, 3, _by_channel(call.values[1].ndim - 1))
+    w = centred(call, 1, 3, _by_channel(call.tensor(1).ndim - 1))
     return _int32(_convolution(call, centred(call, 0, 2), w))
 
 
@@ -143,7 +143,7 @@ def _qlinear_conv_cases(rng: Rng) -> Iterator[Case]:
 
 @operator("QLinearConv", cases=_qlinear_conv_cases)
 def qlinear_conv(call: Call) -> Result:
-    rank = call.values[0].ndim - 2
+    rank = call.tensor(0).ndim - 2
     w, bias = centred(call, 3, 5, _by_channel(rank + 1)), number(call, 8, _by_channel(rank))
     total = _convolution(call, centred(call, 0, 2), w, bias)
     return _requantized(call, total * (number(call, 1) * number(call, 4, _by_channel(rank))), 6, 7)

@@ -49,7 +49,7 @@ def _states(call: Call, k: Term, v: Term, initial: Term) -> Term:
     if "gated" in rule:
         parts["decay"] = EXP(_by_token(operand(call, 4), heads, heads))
     if "delta" in rule:
-        parts["rate"] = _by_token(operand(call, 5), call.values[5].shape[2], heads)
+        parts["rate"] = _by_token(operand(call, 5), call.tensor(5).shape[2], heads)
     ends = dict(zip(parts, np.cumsum([part.value.shape[3] for part in parts.values()]), strict=True))
 
     def step(_: int, state: Term, inputs: Term, __: Sequence[Term]) -> Term:
@@ -72,7 +72,7 @@ def linear_attention(call: Call) -> list[Result]:
     heads = max(query_heads, state_heads)
     q = _by_token(operand(call, 0), query_heads, heads)
     tokens, batch, _, width = q.value.shape
-    k = _by_token(operand(call, 1), call.values[1].shape[2] // width, state_heads)
+    k = _by_token(operand(call, 1), call.tensor(1).shape[2] // width, state_heads)
     v = _by_token(operand(call, 2), state_heads, state_heads)
     depth = v.value.shape[3]
     initial = operand(call, 3) if call.has(3) else constant(np.zeros((batch, state_heads, width, depth)))

@@ -32,9 +32,9 @@ def _matmul_cases(rng: Generator) -> Iterator[Case]:
 
 @operator("MatMul", cases=_matmul_cases, products=True)
 def matrix_multiply(call: Call) -> Result:
-    if not is_float(call.values[0].dtype):
+    if not is_float(call.tensor(0).dtype):
         return Result(call[0] @ call[1])
-    a, b = operand(call, 0), Term(call.values[1], operand=1)
+    a, b = operand(call, 0), Term(call.tensor(1), operand=1)
     if b.value.ndim != 2:
         return matmul(a, operand(call, 1)).result()
     return _by_columns(b.value, lambda columns: matmul(a, _widened(b, columns)))
@@ -69,13 +69,13 @@ def gemm_cases(rng: Generator) -> Iterator[Case]:
 
 
 def _oriented(call: Call, index: int) -> Callable[[Array], Array]:
-    flipped = call.attr(("transA", "transB")[index], 0) and call.values[index].ndim > 1
+    flipped = call.attr(("transA", "transB")[index], 0) and call.tensor(index).ndim > 1
     return lambda x: x.swapaxes(-1, -2) if flipped else x
 
 
 def general_product(call: Call, columns: slice = slice(None)) -> Term:
     a = operand(call, 0).moved(_oriented(call, 0))
-    b = _widened(Term(call.values[1], operand=1).moved(_oriented(call, 1)), columns)
+    b = _widened(Term(call.tensor(1), operand=1).moved(_oriented(call, 1)), columns)
     bias, beta = optional_operand(call, 2), call.attr("beta", 1.0)
     if bias and bias.value.shape[-1:] > (1,):
         bias = bias[..., columns]
@@ -84,8 +84,8 @@ def general_product(call: Call, columns: slice = slice(None)) -> Term:
 
 @operator("Gemm", cases=gemm_cases, products=True)
 def gemm(call: Call) -> Result:
-    if is_float(call.values[0].dtype):
-        return _by_columns(_oriented(call, 1)(call.values[1]), partial(general_product, call))
+    if is_float(call.tensor(0).dtype):
+        return _by_columns(_oriented(call, 1)(call.tensor(1)), partial(general_product, call))
     alpha, beta = call.attr("alpha", 1.0), call.attr("beta", 1.0)
     y, c = _oriented(call, 0)(call[0]) @ _oriented(call, 1)(call[1]), call[2] if call.has(2) else 0
     return Result(y + c if alpha == beta == 1 else (alpha * y + beta * c).astype(y.dtype))
@@ -154,7 +154,7 @@ def _einsum_cases(rng: Generator) -> Iterator[Case]:
 
 @operator("Einsum", cases=_einsum_cases, products=True)
 def einsum(call: Call) -> Result:
-    equation = call.attr("equation").replace(" ", "")
+    equation = call.node.attrs["equation"].replace(" ", "")
     contract = partial(np.einsum, equation, optimize=True)
     values = [call[index] for index in range(len(call.values))]
     if not is_float(values[0].dtype):

@@ -19,7 +19,7 @@ _UINT8 = np.dtype(np.uint8)
 
 def real(call: Call, index: int) -> Array:
     """An operand of any numeric type in float64. An omitted zero point is 0."""
-    return np.asarray(call.values[index].astype(np.float64, copy=False)) if call.has(index) else np.zeros(())
+    return np.asarray(call.tensor(index).astype(np.float64, copy=False)) if call.has(index) else np.zeros(())
 
 
 def scales(rng: Rng, *shape: int) -> Array:
@@ -67,7 +67,7 @@ def quantized(
 
 def _laid_out(call: Call, parameter: Array) -> Array:
     """A scale or zero point for a whole tensor, an axis or blocks, made to broadcast against the first operand."""
-    shape = call.values[0].shape
+    shape = call.tensor(0).shape
     if parameter.size == 1:
         return parameter.reshape(())
     axis = axis_of(call.attr("axis", 1 if len(shape) > 1 else 0), len(shape))

@@ -36,7 +36,7 @@ def _cases(rng: Rng) -> Iterator[Case]:
 
 def _weights(call: Call, index: int, direction: int) -> Term:
     scale, zero = (real(call, 6 + 2 * index + offset)[direction] for offset in (0, 1))
-    return constant((call.values[index][direction] - zero) * scale, rounded=True)
+    return constant((call.tensor(index)[direction] - zero) * scale, rounded=True)
 
 
 def _requantised(x: Array) -> Term:
@@ -71,7 +71,7 @@ def _followed(call: Call, plain: Sequence[Array], outputs: Sequence[Value], form
     got = [observed(outputs, index, value.shape) for index, value in enumerate(plain)]
     if got[0] is None:
         return list(plain)
-    batch, attempts = call.values[0].shape[1], []
+    batch, attempts = call.tensor(0).shape[1], []
     # Threads share out the batch, and each quantises its own rows. OpenVINO quantises none, which nothing forbids.
     for rows in (*dict.fromkeys(-(-batch // threads) for threads in range(1, batch + 1)), 0):
         results = unrolled(call, "LSTM", partial(_projection, call, got[0], rows))
@@ -90,7 +90,7 @@ def _admitted(result: Result, got: Array | None, format: Format) -> Array:
 
 @operator("DynamicQuantizeLSTM", domain="com.microsoft", cases=_cases)
 def dynamic_quantize_lstm(call: Call) -> list[Result]:
-    steps, batch, _ = call.values[0].shape
+    steps, batch, _ = call.tensor(0).shape
     if not call.node.outputs[0] or (call.has(4) and (call[4] != steps).any()):
         raise NoReferenceError("its steps can be followed only if it delivers Y and its sequences are of one length")
     plain = [result.value for result in unrolled(call, "LSTM", partial(_projection, call, None, batch))]

@@ -31,7 +31,14 @@ class Call:
 
     def __getitem__(self, index: int) -> Array:
         """An operand for arithmetic: floats in float64, other types as they are. Never write to it."""
-        return widen(self.values[index])
+        return widen(self.tensor(index))
+
+    def tensor(self, index: int) -> Array:
+        """An operand that must be given, in the type in which it is held."""
+        if not self.has(index):
+            raise ValueError(f"input {index} is missing")
+        value: Array = self.values[index]
+        return value
 
     def has(self, index: int) -> bool:
         return index < len(self.values) and self.values[index] is not None

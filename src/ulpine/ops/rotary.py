@@ -73,8 +73,8 @@ def _contrib_cases(rng: Generator) -> Iterator[Case]:
 def contrib_rotary_embedding(call: Call) -> Result:
     if call.attr("is_packed_batching", 0) or call.attr("scale", 1.0) != 1:
         raise NoReferenceError("RotaryEmbedding with packed batches or a scale is not known")
-    shape, positions = call.values[0].shape, call[1]
+    shape, positions = call.tensor(0).shape, call[1]
     if positions.ndim < 2:  # the first token's position
         positions = positions.reshape(1, 1) + np.arange(shape[-2])
-    heads = call.attr("num_heads", 0) or shape[-1] // (2 * call.values[2].shape[1])
+    heads = call.attr("num_heads", 0) or shape[-1] // (2 * call.tensor(2).shape[1])
     return _embedded(call, heads, angle_tables(call, 2, positions))

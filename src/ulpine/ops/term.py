@@ -170,12 +170,12 @@ def underflow(r: Rounding) -> float:
 
 
 def operand(call: Call, index: int) -> Term:
-    return Term(np.asarray(call.values[index]).astype(np.float64, copy=False), operand=index)
+    return Term(np.asarray(call.tensor(index)).astype(np.float64, copy=False), operand=index)
 
 
 def looked_up(call: Call, index: int, rows: Array) -> Term:
     """Rows of an operand that is a table, which may be too large to widen as a whole."""
-    table = Term(call.values[index], operand=index)
+    table = Term(call.tensor(index), operand=index)
     checked = in_range(rows, len(table.value))
     return table.moved(lambda x: x[checked].astype(np.float64))
 

@@ -1,5 +1,7 @@
 """The records that move, compare, convert or draw data, against real runtimes on seeded random cases."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -56,6 +58,14 @@ def test_openvino_truncates_and_wraps_in_qlinear_operators():
     model = single("QLinearAdd", *operands, domain="com.microsoft")  # 1.75 and 275
     assert on_onnxruntime(*model)[0].tolist() == [2, 255]
     assert on_openvino(*model)[0].tolist() == [1, 19]
+
+
+def test_openvino_adds_an_odd_zero_point_before_it_breaks_a_tie():
+    graph, weights = single("QuantizeLinear", np.float32([0.5, 1.5]), np.float32(1), np.uint8(1))
+    feed = {"x0": weights.pop("x0")}
+    graph = replace(graph, inputs=graph.inputs[:1], weights=weights)
+    assert on_onnxruntime(graph, feed)[0].tolist() == [1, 3]
+    assert on_openvino(graph, feed)[0].tolist() == [2, 2]
 
 
 def test_openvino_leaves_the_dynamic_operand_unquantised():

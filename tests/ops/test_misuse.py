@@ -35,7 +35,7 @@ def test_a_missing_part_or_a_sequence_is_refused_or_computed(record):
                 compute(replace(call, node=replace(call.node, attrs=attrs)))
 
 
-@pytest.mark.parametrize(("op", "domain"), [("Add", ""), ("BiasGelu", "com.microsoft")])
+@pytest.mark.parametrize(("op", "domain"), [("Add", ""), ("FusedMatMul", "com.microsoft")])
 def test_a_missing_operand_is_named(op, domain):
     with pytest.raises(NoReferenceError, match=f"{op} does not accept its operands: input 1 is missing"):
         compute(call_in(*single(op, f32(1), None, domain=domain)))

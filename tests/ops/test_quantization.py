@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -20,10 +21,50 @@ def cases(record, seeds):
     return (case for seed in range(seeds) for case in case_graphs(record, seed))
 
 
-def test_only_a_tie_may_flip():
-    operands = f32(2.5, 2.501, 300.5), np.float32(1), np.uint8(0)
+def test_only_a_near_tie_may_flip():
+    operands = f32(0.25, 0.2501, 30.05), np.float32(0.1), np.uint8(0)
     for got, right in (([2, 3, 255], True), ([3, 3, 255], True), ([2, 2, 255], False), ([2, 3, 254], False)):
         assert accepts(np.uint8(got), "QuantizeLinear", *operands) == right
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("zero", [np.int8(0), np.uint8(128), np.uint8(101)])
+def test_an_exact_tie_goes_to_the_even_code(dtype, zero):
+    steps = np.arange(-20, 20) + 0.5
+    model = single("QuantizeLinear", (steps / 4).astype(dtype), dtype(0.25), zero)
+    assert score(*model, on_onnxruntime(*model)) == 0
+    for rounded in (np.floor(steps), np.ceil(steps), np.trunc(steps + np.copysign(0.5, steps))):
+        assert score(*model, [(rounded + zero).astype(zero.dtype)]) > 1
+
+
+def test_ties_are_settled_only_in_the_channels_that_scale_exactly():
+    operands = f32(2.5, 7.5)[None], f32(1, 3), np.uint8([0, 0])
+    assert accepts(np.uint8([[2, 3]]), "QuantizeLinear", *operands)
+    assert not accepts(np.uint8([[3, 2]]), "QuantizeLinear", *operands)
+
+
+def test_an_exact_tie_of_float8_goes_to_the_even_code():
+    e4m3 = ml_dtypes.float8_e4m3fn
+    for scale, is_open in ((2, False), (3, True)):
+        operands = f32(17 * scale), np.float32(scale), np.zeros((), e4m3)
+        assert accepts(np.array([16], e4m3), "QuantizeLinear", *operands)
+        assert accepts(np.array([18], e4m3), "QuantizeLinear", *operands) == is_open
+
+
+def test_an_exact_dynamic_tie_goes_to_the_even_code():
+    model = single("DynamicQuantizeLinear", f32(-2.5, 0.5, 1.5, 252.5), outputs=3)
+    codes, scale, zero = on_onnxruntime(*model)
+    assert score(*model, [codes, scale, zero]) == 0
+    assert score(*model, [codes + np.uint8([0, 1, 0, 0]), scale, zero]) > 1
+    assert score(*model, [codes + 1, scale, np.asarray(zero + 1)]) > 1
+
+
+@pytest.mark.parametrize(("op", "axes"), [("QLinearMatMul", ()), ("QLinearConv", (1, 1))])
+def test_an_exact_tie_of_an_integer_product_goes_to_the_even_code(op, axes):
+    a, one, zero = np.arange(1, 40, 2, dtype=np.uint8).reshape(-1, 1, *axes), np.float32(1), np.uint8(0)
+    model = single(op, a, one, zero, np.ones((1, 1, *axes), np.uint8), one, zero, np.float32(2), np.uint8(4))
+    assert score(*model, on_onnxruntime(*model)) == 0
+    assert score(*model, [(a + 1) // 2 + 4]) > 1
 
 
 def test_truncation_shows_even_in_float16():

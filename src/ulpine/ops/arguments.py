@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -82,13 +82,45 @@ def in_range(indices: Array, size: int) -> Array:
     return np.where(indices < 0, indices + size, indices) if lowest < 0 else indices
 
 
+def is_power_of_two(x: Array | float) -> Array:
+    """Where multiplying or dividing by `x` rounds nothing."""
+    return np.asarray(np.abs(np.frexp(x)[0]) == 0.5)
+
+
 def error_of(errors: Errors, index: int) -> Array:
     """The error of an operand; 0 if it is exact or omitted."""
     error = errors[index] if index < len(errors) else None
     return np.zeros(()) if error is None else np.asarray(error, np.float64)
 
 
-def observed(outputs: Sequence[Value], index: int, shape: Sequence[int]) -> Array | None:
-    """For `choose`: one output of the backend, floats in float64; None if it was not seen or has another shape."""
+def delivered(outputs: Sequence[Value], index: int) -> Array | None:
+    """For `choose`: one output of the backend; None if it was not seen or is no tensor."""
     got = outputs[index] if index < len(outputs) else None
-    return widen(got) if isinstance(got, np.ndarray) and got.shape == tuple(shape) else None
+    return np.asarray(got) if isinstance(got, np.ndarray | np.generic) else None
+
+
+def observed(outputs: Sequence[Value], index: int, shape: Sequence[int]) -> Array | None:
+    """Like `delivered`, with floats in float64; None too if it has another shape."""
+    got = delivered(outputs, index)
+    return widen(got) if got is not None and got.shape == tuple(shape) else None
+
+
+def nearest(got: Array | None, candidates: Iterable[Array]) -> Array:
+    """For `choose`: each element from the candidate that is nearest to `got` there, or else from the first."""
+    others = iter(candidates)
+    chosen = next(others)
+    for other in others if got is not None else ():
+        better = np.asarray(got == other)
+        if other.dtype.kind not in "OUS":
+            theirs, old, new = (np.asarray(x).astype(np.float64) for x in (got, chosen, other))
+            # By the midpoint: seen from a huge hint, all candidates are equally far away.
+            middle = old / 2 + new / 2
+            better = better | (((new > old) & (theirs > middle)) | ((new < old) & (theirs < middle))) & (got != chosen)
+            better |= np.where(np.isnan(theirs), np.isnan(new), np.isnan(old))
+        chosen = np.where(better, other, chosen)
+    return chosen
+
+
+def as_indices(got: Array, size: int) -> Array:
+    """For `choose`: the indices into an axis of this size that are nearest to `got`, whatever numbers it holds."""
+    return np.asarray(np.clip(np.nan_to_num(got.astype(np.float64)), 0, size - 1).astype(np.int64))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 import ml_dtypes
@@ -9,7 +10,7 @@ import numpy as np
 from onnx import helper
 
 from ulpine.numerics.formats import FLOAT32, Array, DType, format_of, is_float, widen
-from ulpine.ops.arguments import declared, error_of, observed, type_attr
+from ulpine.ops.arguments import declared, error_of, nearest, observed, type_attr
 from ulpine.ops.record import Call, Case, Errors, Result, Value, operator
 from ulpine.ops.specimens import Rng, filled, some_shape
 
@@ -47,6 +48,14 @@ def _parsed(texts: Array, dtype: DType) -> Array:
     return np.array([number(text) for text in texts.flat]).reshape(texts.shape)
 
 
+def _reads_as(text: str, number: float) -> bool:
+    try:
+        read = float(text)
+    except ValueError:
+        return False
+    return math.isclose(read, number, rel_tol=1e-5) or (math.isnan(read) and math.isnan(number))
+
+
 def _as_text(x: Array) -> Result:
     plain = x.astype(np.float32 if is_float(x.dtype) else np.int64) if x.dtype.kind in "Vb" else x
     texts = plain.astype(str).astype(object)
@@ -56,12 +65,9 @@ def _as_text(x: Array) -> Result:
     def choose(outputs: Sequence[Value]) -> Array:
         """The number of digits is open: any text that reads back to six of them, as C prints by default, will do."""
         got = observed(outputs, 0, x.shape)
-        if got is None:
+        if got is None or got.dtype.kind not in "OU":
             return texts
-        try:
-            return np.where(np.isclose(_parsed(got, x.dtype), widen(x), 1e-5, 0, equal_nan=True), got, texts)
-        except ValueError:
-            return texts
+        return np.where(np.vectorize(_reads_as, [bool])(got, widen(x)), got, texts)
 
     return Result(texts, choose=choose)
 
@@ -81,7 +87,7 @@ def _as_float(x: Array, dtype: DType, call: Call) -> Result:
     def choose(outputs: Sequence[Value]) -> Array:
         """Processors reach the narrow types by way of float32, which can tip a near tie the other way."""
         twice = to_float(x.astype(np.float32), dtype, saturate)
-        return np.where(observed(outputs, 0, x.shape) == widen(twice), twice, value)
+        return nearest(observed(outputs, 0, x.shape), (value, twice))
 
     return Result(value, dtype=dtype, choose=choose)
 
@@ -95,8 +101,8 @@ def _as_integer(x: Array, dtype: DType) -> Result:
     if dtype.kind in "iu":
         return _except(undefined, np.where(undefined, 0, whole).astype(dtype))
     # The specification names no rounding. For types under a byte, onnx truncates and ONNX Runtime takes the nearest.
-    nearest = np.trunc(widen(x) + np.copysign(0.5, whole))
-    slack = np.where(undefined | (nearest < lowest) | (nearest > highest), np.inf, np.abs(nearest - whole))
+    rounded = np.trunc(widen(x) + np.copysign(0.5, whole))
+    slack = np.where(undefined | (rounded < lowest) | (rounded > highest), np.inf, np.abs(rounded - whole))
     # Out of range any value is right. That of ml_dtypes, which depends on its version, is what onnx's tests expect.
     return Result(np.asarray(whole).astype(dtype), lambda _: slack)
 

@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from ulpine.numerics.formats import Array, is_float
 from ulpine.numerics.rounding import Rounding
-from ulpine.ops.arguments import axis_of, bounded, declared, required, type_attr
+from ulpine.ops.arguments import axis_of, bounded, declared, delivered, required, type_attr
 from ulpine.ops.record import Call, Case, Result, Value, operator
 from ulpine.ops.samples import size as between
 from ulpine.ops.specimens import Rng, filled, int64s, some_axis, some_shape, tensors
@@ -95,8 +95,8 @@ def _float_range(start: float, limit: float, delta: float, rounded: Callable[[fl
         return np.asarray((2 * rounding.u + additions) * (abs(start) + abs(delta) * taken))
 
     def choose(outputs: Sequence[Value]) -> Array:
-        theirs = np.size(outputs[0])
-        return values[: theirs if fewest <= theirs <= most else count]
+        got = delivered(outputs, 0)
+        return values[: count if got is None else min(max(got.size, fewest), most)]
 
     return Result(values[:count], slack, choose=None if fewest == most else choose)
 

@@ -14,7 +14,7 @@ from ulpine.errors import NoReferenceError
 from ulpine.limits import MOST_TRIPS
 from ulpine.numerics.formats import Array
 from ulpine.ops import record_of
-from ulpine.ops.arguments import Typed, alike, axis_of
+from ulpine.ops.arguments import Typed, alike, axis_of, delivered
 from ulpine.ops.record import Call, Case, Result, Value, operator
 from ulpine.ops.samples import size as between
 from ulpine.ops.specimens import Rng, filled, int64s
@@ -54,8 +54,8 @@ def _stacked(steps: Sequence[Typed], port: Any, index: int, axis: int = 0) -> Re
 
     def choose(outputs: Sequence[Value]) -> Array:
         """No step was taken, so nothing settles the other axes."""
-        got = outputs[index]
-        return got if isinstance(got, np.ndarray) and got.size == 0 else empty
+        got = delivered(outputs, index)
+        return got if got is not None and got.size == 0 else empty
 
     return Result(empty, dtype=empty.dtype, choose=choose)
 

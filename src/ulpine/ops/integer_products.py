@@ -7,15 +7,15 @@ leave the 53 bits.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from ulpine.numerics.formats import Array
 from ulpine.numerics.rounding import Rounding
-from ulpine.ops.arguments import declared
+from ulpine.ops.arguments import declared, is_power_of_two
 from ulpine.ops.conv import conv_cases, convolve
 from ulpine.ops.quantize import dynamically_quantized, quantized, real, scales
 from ulpine.ops.record import Call, Case, Result, operator
@@ -62,16 +62,26 @@ def _int32(total: Term) -> Result:
     return Result(total.value.astype(np.int64).astype(np.int32), spread=total.result().spread)
 
 
-def _requantized(call: Call, y: Term, scale: int, zero: int) -> Result:
+def _requantized(call: Call, y: Term, scale: int, exact: Callable[[Rounding], Array] | None = None) -> Result:
     """The allowance of `y` is that of float arithmetic, since a backend may dequantise first."""
     steps = y / number(call, scale)
     return quantized(
         steps.value,
-        number(call, zero).value,
-        declared(call, zero),
+        number(call, scale + 1).value,
+        declared(call, scale + 1),
         lambda rounding: steps.bound(rounding, ()),
         lambda errors: np.asarray(steps.bound(None, errors)),
+        exact=exact,
     )
+
+
+def _rounds_nothing(total: Term, terms: int, factors: Sequence[Term], rounding: Rounding) -> Array:
+    """Where even float arithmetic is exact: every scale is a power of two, and every partial sum a small integer."""
+    by_shifting = np.asarray(reduce(np.logical_and, (is_power_of_two(factor.value) for factor in factors)))
+    if not by_shifting.any():
+        return by_shifting
+    largest_partial = total.bound(rounding, ()) / rounding.sum_of(terms)  # or a little more
+    return np.asarray(by_shifting & (largest_partial < 2.0**rounding.step.bits))
 
 
 def some_codes(rng: Rng, *shape: int, signed: bool = False) -> Array:
@@ -117,7 +127,9 @@ def _qlinear_matmul_cases(rng: Rng) -> Iterator[Case]:
 @operator("QLinearMatMul", cases=_qlinear_matmul_cases)
 def qlinear_matmul(call: Call) -> Result:
     total = matmul(centred(call, 0, 2, _by_row), centred(call, 3, 5))
-    return _requantized(call, total * (number(call, 1, _by_row) * number(call, 4)), 6, 7)
+    of_a, of_b = number(call, 1, _by_row), number(call, 4)
+    exact = partial(_rounds_nothing, total, call.tensor(0).shape[-1], (of_a, of_b, number(call, 6)))
+    return _requantized(call, total * (of_a * of_b), 6, exact)
 
 
 def _conv_integer_cases(rng: Rng) -> Iterator[Case]:
@@ -146,7 +158,10 @@ def qlinear_conv(call: Call) -> Result:
     rank = call.tensor(0).ndim - 2
     w, bias = centred(call, 3, 5, _by_channel(rank + 1)), number(call, 8, _by_channel(rank))
     total = _convolution(call, centred(call, 0, 2), w, bias)
-    return _requantized(call, total * (number(call, 1) * number(call, 4, _by_channel(rank))), 6, 7)
+    of_x, of_w = number(call, 1), number(call, 4, _by_channel(rank))
+    exact = partial(_rounds_nothing, total, math.prod(w.value.shape[1:]), (of_x, of_w, number(call, 6)))
+    # onnx.reference adds the zero point before it rounds, so only an even one leaves a single reading of a tie.
+    return _requantized(call, total * (of_x * of_w), 6, None if (real(call, 7) % 2).any() else exact)
 
 
 def _qgemm_cases(rng: Rng) -> Iterator[Case]:
@@ -163,7 +178,7 @@ def qgemm(call: Call) -> Result:
     a = centred(call, 0, 2).transpose(*((1, 0) if call.attr("transA") else (0, 1)))
     b = centred(call, 3, 5, _by_row).transpose(1, 0) if call.attr("transB") else centred(call, 3, 5)
     y = matmul(a, b, number(call, 6)) * (number(call, 1) * number(call, 4)).scaled(call.attr("alpha", 1.0))
-    return _requantized(call, y, 7, 8) if call.has(7) else y.result()
+    return _requantized(call, y, 7) if call.has(7) else y.result()
 
 
 def _with_bias(call: Call, y: Term, index: int) -> Result:
@@ -185,7 +200,7 @@ def matmul_integer_to_float(call: Call) -> Result:
 
 def dynamic_factors(source: Term) -> tuple[Term, Term]:
     """What a kernel that quantises its operand out of sight makes of it: codes less their zero point, and a scale."""
-    codes, scale, zero = dynamically_quantized(source.value)
+    codes, scale, zero = dynamically_quantized(source.value, specified=False)
 
     def hidden(value: Array, result: Result, slack: Callable[[Rounding], Array | float]) -> Term:
         return Term(value, (source,), lambda error: result.spread([error]) if result.spread else np.inf, slack)

@@ -6,12 +6,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import chain
 
 import numpy as np
 from numpy.random import Generator
 
 from ulpine.numerics.formats import Array, is_float
 from ulpine.numerics.rounding import Rounding
+from ulpine.ops.arguments import as_indices, nearest, observed
 from ulpine.ops.arithmetic import comparable
 from ulpine.ops.record import Call, Case, Result, Value, operator
 from ulpine.ops.reductions import p_norm
@@ -74,10 +76,10 @@ def max_pool(call: Call) -> list[Result]:
 
     def choose(outputs: Sequence[Value]) -> Array:
         """Any of several equal maxima may be named."""
-        if np.shape(outputs[1]) != first.shape:
+        if (got := observed(outputs, 1, first.shape)) is None:
             return first
-        permitted = reduce(np.logical_or, (wins & (number == outputs[1]) for number, wins in winners()))
-        return np.where(permitted | (y != y), outputs[1], first)
+        named = nearest(got, chain([first], (np.where(wins, number, first) for number, wins in winners())))
+        return np.where(y != y, as_indices(got, x.size), named)
 
     return [selected(y), Result(first, choose=choose)]
 

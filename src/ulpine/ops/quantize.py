@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ulpine.numerics.formats import FLOAT32, Array, DType, format_of, is_float, widen
+from ulpine.numerics.formats import BFLOAT16, FLOAT32, Array, DType, Format, format_of, is_float, widen
 from ulpine.numerics.rounding import Rounding
-from ulpine.ops.arguments import axis_of, declared, error_of, observed, type_attr
+from ulpine.ops.arguments import axis_of, declared, error_of, is_power_of_two, nearest, observed, type_attr
 from ulpine.ops.cast import limits, to_float
 from ulpine.ops.record import Call, Case, Errors, Result, Value, operator
 from ulpine.ops.samples import size as between
@@ -39,6 +39,16 @@ def _flips(steps: Array, error: Array | float, zero: Array, dtype: DType) -> Arr
     return np.where(np.isnan(reach), np.inf, reach)
 
 
+def _halves_end(format: Format) -> float:
+    """From this size on, a format holds no halves."""
+    return 2.0 ** (format.bits - 1)
+
+
+def _is_tie(steps: Array, format: Format) -> Array:
+    """Where `steps` lies halfway between two integers, and still does in this format."""
+    return np.asarray((steps - np.floor(steps) == 0.5) & (np.abs(steps) < _halves_end(format)))
+
+
 def quantized(
     steps: Array,
     zero: Array,
@@ -46,10 +56,14 @@ def quantized(
     slack: Callable[[Rounding], Array | float],
     spread: Callable[[Errors], Array],
     saturate: bool = True,
+    exact: Callable[[Rounding], Array] | None = None,
 ) -> Result:
-    """The codes of real values that are given in `steps` of their scale, as are their `slack` and `spread`."""
+    """The codes of real values that are given in `steps` of their scale, as are their `slack` and `spread`.
+
+    `exact` says where a backend reaches `steps` without rounding. A tie there is no choice: it goes to the even code.
+    """
     if is_float(dtype):
-        return _float_codes(np.asarray(steps + zero) if zero.any() else steps, dtype, slack, saturate)
+        return _float_codes(np.asarray(steps + zero) if zero.any() else steps, dtype, slack, saturate, exact)
 
     def own(rounding: Rounding) -> Array:
         # The zero point may be added before the rounding to an integer, at the price of one more rounding.
@@ -59,7 +73,10 @@ def quantized(
             # difference and the offset, all at the size of the whole range.
             lowest, highest = limits(dtype)
             error = error + 4 * rounding.accumulator.u * (highest - lowest + np.abs(zero))
-        return _flips(steps, error, zero, dtype)
+        flips = _flips(steps, error, zero, dtype)
+        if exact and (is_exact := exact(rounding)).any():
+            flips[is_exact & _is_tie(steps, rounding.step) & (np.abs(steps + zero) < _halves_end(rounding.step))] = 0
+        return flips
 
     value = np.nan_to_num(_codes(steps, zero, dtype)).astype(np.int32).astype(dtype)
     return Result(value, own, lambda errors: _flips(steps, spread(errors), zero, dtype))
@@ -103,30 +120,40 @@ def quantize_linear(call: Call) -> Result:
     steps = np.asarray(real(call, 0) / scale)
     dtype = type_attr(call, "output_dtype", declared(call, 2) if call.has(2) else _UINT8)
     precision = type_attr(call, "precision", declared(call, 1))
-    division = format_of(precision if is_float(precision) and precision.itemsize > 1 else np.dtype(np.float32)).u
+    division = format_of(precision if is_float(precision) and precision.itemsize > 1 else np.dtype(np.float32))
 
     def slack(rounding: Rounding) -> Array:
         # A product with the rounded reciprocal has two roundings, and the dividend may be converted first.
-        return np.asarray(3 * max(rounding.u, division) * np.abs(steps))
+        return np.asarray(3 * max(rounding.u, division.u) * np.abs(steps))
 
     def spread(errors: Errors) -> Array:
         of_scale, of_zero = (_laid_out(call, error_of(errors, index)) for index in (1, 2))
         return np.asarray((error_of(errors, 0) + np.abs(steps) * of_scale) / np.abs(scale) + of_zero)
 
-    return quantized(steps, zero, dtype, slack, spread, bool(call.attr("saturate", 1)))
+    def exact(_: Rounding) -> Array:
+        # Any other scale has a rounded reciprocal, which may tip even a tie that a true division would hit.
+        by_shifting = is_power_of_two(scale)
+        return by_shifting & (division.round(steps) == steps) if by_shifting.any() else by_shifting
+
+    return quantized(steps, zero, dtype, slack, spread, bool(call.attr("saturate", 1)), exact)
 
 
-def _float_codes(steps: Array, dtype: DType, slack: Callable[[Rounding], Array | float], saturate: bool) -> Result:
+def _float_codes(
+    steps: Array,
+    dtype: DType,
+    slack: Callable[[Rounding], Array | float],
+    saturate: bool,
+    exact: Callable[[Rounding], Array] | None,
+) -> Result:
     """Quantising to a narrow float is a cast of a quotient that was itself rounded."""
     value = to_float(steps, dtype, saturate)
 
     def choose(outputs: Sequence[Value]) -> Array:
-        got, nearest = observed(outputs, 0, steps.shape), value
-        error = slack(Rounding.declared(FLOAT32))
-        for side in (steps - error, steps + error):
-            neighbour = to_float(np.asarray(side), dtype, saturate)
-            nearest = np.where(got == widen(neighbour), neighbour, nearest)
-        return nearest
+        rounding = Rounding.declared(FLOAT32)
+        error = slack(rounding)
+        below, above = (to_float(np.asarray(side), dtype, saturate) for side in (steps - error, steps + error))
+        settled = (exact(rounding) if exact else False) & (widen(below) + widen(above) == 2 * steps)
+        return np.where(settled, value, nearest(observed(outputs, 0, steps.shape), (value, below, above)))
 
     return Result(value, dtype=dtype, choose=choose)
 
@@ -179,6 +206,13 @@ def _without_range(x: Array, scale: Array) -> list[Result]:
     return [codes, Result(scale, choose=choose), zero]
 
 
+def _own_or_right(outputs: Sequence[Value], index: int, result: Result) -> Array:
+    """The backend's scale or zero point if some arithmetic explains it, and else the right one."""
+    right, got = result.value.astype(np.float64), observed(outputs, index, ())
+    reach = result.allowance(Rounding.declared(BFLOAT16))
+    return got if got is not None and abs(got - right) <= reach else np.asarray(right)
+
+
 def _dynamic_cases(rng: Rng) -> Iterator[Case]:
     for offset in (0, 5, -5):
         yield Case([filled(rng, some_shape(rng, 2)) + offset], outputs=3)
@@ -189,8 +223,8 @@ def dynamic_quantize_linear(call: Call) -> list[Result]:
     return dynamically_quantized(call[0])
 
 
-def dynamically_quantized(x: Array) -> list[Result]:
-    """The codes of `x`, their scale and their zero point."""
+def dynamically_quantized(x: Array, *, specified: bool = True) -> list[Result]:
+    """The codes of `x`, their scale and their zero point. Where no text has `specified` ties, they are all open."""
     scale, below = _dynamic_range(x)
     if not np.isfinite(scale):
         return _without_range(x, scale)
@@ -202,7 +236,14 @@ def dynamically_quantized(x: Array) -> list[Result]:
         def spread(errors: Errors) -> Array:
             return np.asarray((error(errors) + np.abs(steps) * scale_spread(errors)) / scale)
 
-        return quantized(steps, zero, _UINT8, lambda rounding: _CODE_ROUNDINGS * rounding.u * np.abs(steps), spread)
+        def slack(rounding: Rounding) -> Array:
+            return np.asarray(_CODE_ROUNDINGS * rounding.u * np.abs(steps))
+
+        return quantized(steps, zero, _UINT8, slack, spread, exact=exact if specified else None)
+
+    def exact(rounding: Rounding) -> Array:
+        """Whether the range is 255 times a power of two. A narrow format would round a product with that 255."""
+        return is_power_of_two(scale) & (rounding.step.bits >= FLOAT32.bits) & rounding.step.holds(below)
 
     zero = coded(below, np.zeros(()), lambda errors: np.asarray(error_of(errors, 0).max(initial=0)))
 
@@ -218,9 +259,8 @@ def dynamically_quantized(x: Array) -> list[Result]:
 
     def choose(outputs: Sequence[Value]) -> Array:
         """The codes under the backend's own scale and zero point, which are judged as outputs in their own right."""
-        their_scale, their_zero = observed(outputs, 1, ()), observed(outputs, 2, ())
-        steps = x / (scale if their_scale is None or not their_scale > 0 else their_scale)
-        return _codes(steps, zero.value if their_zero is None else their_zero, _UINT8).astype(_UINT8)
+        their_scale, their_zero = _own_or_right(outputs, 1, step), _own_or_right(outputs, 2, zero)
+        return _codes(x / their_scale, their_zero, _UINT8).astype(_UINT8)
 
     def spread(errors: Errors) -> Array:
         assert codes.spread is not None and zero.spread is not None

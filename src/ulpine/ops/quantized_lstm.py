@@ -24,6 +24,9 @@ from ulpine.ops.specimens import Rng
 from ulpine.ops.summation import matmul
 from ulpine.ops.term import Term, concatenated, constant
 
+# A hidden state is a sigmoid times a tanh. A Y far beyond that is no state from which a step could be judged.
+_LARGEST_STATE = 2
+
 
 def _cases(rng: Rng) -> Iterator[Case]:
     for case, by_column in zip(recurrent_cases(rng, "LSTM"), (False, True), strict=False):
@@ -69,7 +72,7 @@ def _projection(call: Call, y: Array | None, rows: int, direction: int) -> Proje
 def _followed(call: Call, plain: Sequence[Array], outputs: Sequence[Value], format: Format) -> list[Array]:
     """The backend's outputs wherever each is a right step from its own state, and the right step elsewhere."""
     got = [observed(outputs, index, value.shape) for index, value in enumerate(plain)]
-    if got[0] is None:
+    if got[0] is None or not (np.abs(got[0]) <= _LARGEST_STATE).all():
         return list(plain)
     batch, attempts = call.tensor(0).shape[1], []
     # Threads share out the batch, and each quantises its own rows. OpenVINO quantises none, which nothing forbids.

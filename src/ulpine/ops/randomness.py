@@ -142,7 +142,9 @@ def multinomial(call: Call) -> Result:
     cumulative /= cumulative[:, -1:]
 
     def plausible(got: Array) -> bool:
-        if got.min() < 0 or got.max() >= classes or np.isneginf(np.take_along_axis(logits, got, 1)).any():
+        if got.dtype.kind not in "iu" or got.min() < 0 or got.max() >= classes:
+            return False
+        if np.isneginf(np.take_along_axis(logits, got, 1)).any():
             return False
         counts = np.array([np.bincount(row, minlength=classes) for row in got])
         stray = counts.cumsum(1) - samples * cumulative

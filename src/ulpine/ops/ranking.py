@@ -9,7 +9,7 @@ import numpy as np
 
 from ulpine.errors import NoReferenceError
 from ulpine.numerics.formats import Array, is_float
-from ulpine.ops.arguments import axis_of, error_of, observed, required
+from ulpine.ops.arguments import as_indices, axis_of, error_of, observed, required
 from ulpine.ops.record import Call, Case, Errors, Result, Value, operator
 from ulpine.ops.samples import size as between
 from ulpine.ops.specimens import Rng, filled, int64s, some_axis, some_shape, tensors
@@ -38,7 +38,7 @@ def _contenders(x: Array, errors: Errors, leader: Array, axis: int) -> Array:
 
 def _leader_or_theirs(x: Array, axis: int, leader: Array, theirs: Array) -> Array:
     """In a row with a NaN, any index of that row will do."""
-    return np.where(_has_nan(x, axis) & (theirs >= 0) & (theirs < x.shape[axis]), theirs, leader)
+    return np.where(_has_nan(x, axis), as_indices(theirs, x.shape[axis]), leader)
 
 
 def _arg_cases(rng: Rng) -> Iterator[Case]:
@@ -101,15 +101,18 @@ def _top_k_cases(rng: Rng) -> Iterator[Case]:
     yield Case([filled(rng, [3, 40])], {"k": between(rng, 1, 9)}, outputs=2, opset=9)
 
 
+def _keys(call: Call, x: Array) -> Array:
+    """What puts the best element first. The complement reverses integers without the overflow of a negation."""
+    return x if not call.attr("largest", 1) else -x if is_float(x.dtype) else ~x
+
+
 @operator("TopK", cases=_top_k_cases)
 def top_k(call: Call) -> list[Result]:
     x, (k,) = call[0], required(call, 1, "k")
     axis, ordered = axis_of(call.attr("axis", -1), x.ndim), bool(call.attr("sorted", 1))
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"k is {k}, and the axis has {x.shape[axis]} elements")
-    # The complement reverses the order of integers without the overflow of a negation.
-    keys = x if not call.attr("largest", 1) else -x if is_float(x.dtype) else ~x
-    order = np.argsort(keys, axis, kind="stable").astype(np.int64, copy=False)
+    order = np.argsort(_keys(call, x), axis, kind="stable").astype(np.int64, copy=False)
     indices = order.take(np.arange(k), axis)
     values = np.take_along_axis(x, indices, axis)
 
@@ -123,20 +126,24 @@ def top_k(call: Call) -> list[Result]:
         close = (np.abs(np.diff(ranked, axis=axis, prepend=np.nan, append=np.nan)) <= reach) & (reach > 0)
         return np.where(close.take(np.arange(k), axis) | close.take(np.arange(1, k + 1), axis), np.inf, 0)
 
-    def or_theirs(mine: Array, got: Array | None) -> Array:
-        """The backend's row where it holds the same elements and their order is open, or where a NaN is ranked."""
-        if got is None:
+    def arranged(mine: Array, their_values: Array, *ties: Array) -> Array:
+        """Where the order is open, the right elements stand as the backend's do: its best where it has its best."""
+        if ordered:
             return mine
-        same = (np.sort(got, axis) == np.sort(mine, axis)).all(axis, keepdims=True)
-        return np.where(_has_nan(x, axis) | (same & (not ordered)), got, mine)
+        ranking = np.lexsort((*ties, _keys(call, their_values)), axis)
+        return np.take_along_axis(mine, np.argsort(ranking, axis), axis)
 
     def choose_indices(outputs: Sequence[Value]) -> Array:
-        return np.clip(or_theirs(indices, observed(outputs, 1, indices.shape)), 0, x.shape[axis] - 1)
+        if (got := observed(outputs, 1, indices.shape)) is None:
+            return indices
+        theirs = as_indices(got, x.shape[axis])
+        return np.where(_has_nan(x, axis), theirs, arranged(indices, np.take_along_axis(x, theirs, axis), theirs))
 
     def choose_values(outputs: Sequence[Value]) -> Array:
-        if observed(outputs, 1, indices.shape) is None:
-            return or_theirs(values, observed(outputs, 0, values.shape))
-        return np.take_along_axis(x, choose_indices(outputs), axis)
+        got = observed(outputs, 0, values.shape)
+        if got is None or observed(outputs, 1, indices.shape) is not None:
+            return np.take_along_axis(x, choose_indices(outputs), axis)
+        return np.where(_has_nan(x, axis), got, arranged(values, got)) if is_float(x.dtype) else arranged(values, got)
 
     settled = ordered and not _has_nan(x, axis).any()
     return [

@@ -66,7 +66,8 @@ class Result:
     with each input at both ends of its error, which is right for pointwise, monotonic and data-moving operators.
 
     `choose` is for results that the specification leaves open (an unsorted TopK, a random draw). Given all of the
-    backend's outputs, it returns the permitted value of this output that is nearest to the backend's.
+    backend's outputs, it returns the permitted value of this output that is nearest to the backend's. They are only a
+    hint: they may be missing, come from other operands or be absurd, and they never move an element that is settled.
 
     `doubt` says why the specification has another reading here, and `other` gives the value under that reading. It
     too is given the backend's outputs.

@@ -12,7 +12,7 @@ from numpy.random import Generator
 
 from ulpine.numerics.formats import FLOAT32, Array, is_float
 from ulpine.numerics.rounding import Rounding
-from ulpine.ops.arguments import bounded, observed
+from ulpine.ops.arguments import bounded, is_power_of_two, nearest, observed
 from ulpine.ops.record import Call, Case, Result, Value, operator
 from ulpine.ops.samples import FLOATS, normal, pick, size, sizes
 from ulpine.ops.term import Term, operand
@@ -90,8 +90,8 @@ def _resized_axes(call: Call) -> list[_Axis]:
         source = _sources(mode, length, new, scale, start, end)
         reach = length if cropped or mode == "half_pixel_symmetric" else 1  # these subtract numbers of that size
         # A power of two scales exactly, so a tie is a tie for everyone, and the rounding mode decides it.
-        exact = math.frexp(scale)[0] == 0.5 and mode not in ("align_corners", "tf_crop_and_resize")
-        exact = exact and new == length * scale
+        divisor = new - 1 if mode == "align_corners" else scale
+        exact = is_power_of_two(divisor) and mode != "tf_crop_and_resize" and new == length * scale
         resized.append(_Axis(axis, length, scale, source, (np.abs(source) + reach) * (0 if exact else COORDINATE)))
     return resized
 
@@ -102,15 +102,6 @@ _NEAREST: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-
-
-def _nearest_of(candidates: Iterator[Array], got: Value) -> Array:
-    """The first candidate, but any other's element wherever that equals the backend's."""
-    chosen = next(candidates)
-    if np.shape(got) == chosen.shape:
-        for candidate in candidates:
-            chosen = np.where(candidate == got, candidate, chosen)
-    return chosen
 
 
 def _nearest(call: Call, axes: list[_Axis]) -> Result:
@@ -132,8 +123,11 @@ def _nearest(call: Call, axes: list[_Axis]) -> Result:
                 y = y.take(indices[index], axis.index)
             yield _extrapolated(call, axes, y)
 
-    tied = any(len(indices) > 1 for indices in options)
-    return Result(next(candidates()), choose=(lambda outputs: _nearest_of(candidates(), outputs[0])) if tied else None)
+    def choose(outputs: Sequence[Value]) -> Array:
+        return nearest(observed(outputs, 0, value.shape), candidates())
+
+    value = next(candidates())
+    return Result(value, choose=choose if any(len(indices) > 1 for indices in options) else None)
 
 
 def _outside(call: Call, axes: list[_Axis], margin: float = 0) -> Array:
@@ -211,10 +205,8 @@ def _cropped(call: Call, axes: list[_Axis], y: Term) -> Result:
     fill = call.attr("extrapolation_value", 0.0)
 
     def choose(outputs: Sequence[Value]) -> Array:
-        got = observed(outputs, 0, filled.shape)
-        if got is None:
-            return filled
-        return np.where(on_edge, np.where(np.abs(got - fill) < np.abs(got - y.value), fill, y.value), filled)
+        inside, outside = (np.where(on_edge, side, filled) for side in (y.value, fill))
+        return nearest(observed(outputs, 0, filled.shape), (filled, inside, outside))
 
     return replace(y.result(), value=filled, choose=choose if on_edge.any() else None)
 

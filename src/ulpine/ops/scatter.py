@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ulpine.numerics.compare import magnitude
 from ulpine.numerics.formats import Array, is_float, widen
 from ulpine.numerics.rounding import Rounding
-from ulpine.ops.arguments import alike, axis_of, bounded, in_range, integers, observed, required
+from ulpine.ops.arguments import alike, axis_of, bounded, in_range, integers, nearest, observed, required
 from ulpine.ops.gather import element_index, tuple_index
 from ulpine.ops.record import Call, Case, Result, Value, operator
 from ulpine.ops.samples import pick
@@ -31,6 +32,13 @@ def _counts(shape: tuple[int, ...], places: Array) -> Array:
     return np.bincount(places, minlength=math.prod(shape)).reshape(shape)
 
 
+def _gaps(got: Array, updates: Array) -> Array:
+    """How far each update is from the backend's value, which is first brought into their range, lest all gaps tie."""
+    wide = updates.astype(np.float64)
+    reach = magnitude(wide)
+    return np.asarray(np.nan_to_num(np.abs(np.clip(got.astype(np.float64), -reach, reach) - wide), nan=np.inf))
+
+
 def _written(data: Array, places: Array, updates: Array) -> Result:
     result = data.flatten()
     result[places] = updates
@@ -39,10 +47,12 @@ def _written(data: Array, places: Array, updates: Array) -> Result:
         """Of several updates to one place, any may win."""
         chosen = result.copy()
         if (got := observed(outputs, 0, data.shape)) is not None:
+            numeric = updates.dtype.kind not in "OUS"
             theirs = got.ravel()[places]
-            stored = updates.astype(outputs[0].dtype)
-            won = (theirs == stored) | ((theirs != theirs) & (stored != stored))
-            chosen[places[won]] = updates[won]
+            gap = _gaps(theirs, updates) if numeric else np.ones(updates.shape)
+            gap[(theirs == widen(updates)) | ((theirs != theirs) & (updates != updates))] = -1
+            order = np.argsort(-gap, kind="stable")  # the last write wins
+            chosen[places[order]] = updates[order]
         return chosen.reshape(data.shape)
 
     repeated = _counts(data.shape, places).max(initial=0) > 1
@@ -91,7 +101,7 @@ def _scattered(call: Call, places: Array, updates: Array) -> Result:
     def choose(outputs: Sequence[Value]) -> Array:
         """Nothing says whether a NaN wins or is passed over."""
         numbers = _combined(np.fmax if reduction == "max" else np.fmin, data, places, updates)
-        return np.where(observed(outputs, 0, data.shape) == numbers, numbers, extreme)
+        return nearest(observed(outputs, 0, data.shape), (extreme, numbers))
 
     return Result(extreme, choose=choose)
 

@@ -22,18 +22,21 @@ def check_operands(call: Call) -> None:
 
 
 def _kind_of(value: Value) -> str:
-    return _NOTHING if value is None else _KINDS[{list: "seq", dict: "map"}.get(type(value), "tensor")]
+    if value is None:
+        return _NOTHING
+    return _KINDS["seq" if isinstance(value, list) else "map" if isinstance(value, dict) else "tensor"]
 
 
 @cache
 def _kinds_taken(op: str, domain: str, opset: int, index: int) -> frozenset[str]:
     # One record serves every opset, so it also takes what the newest one does.
-    versions = [(op, opset, domain), (op, domain)] if defs.has(op, opset, domain) else []
+    schemas = [defs.get_schema(op, opset, domain), defs.get_schema(op, domain)] if defs.has(op, opset, domain) else []
     options, kinds = defs.OpSchema.FormalParameterOption, set()
-    for formals in (defs.get_schema(*version).inputs for version in versions):
+    for formals in (schema.inputs for schema in schemas):
         if index < len(formals) or (formals and formals[-1].option == options.Variadic):
             formal = formals[min(index, len(formals) - 1)]
-            kinds |= {_KINDS[word] for name in formal.types for word in name.split("(")[: 1 + name.startswith("optional")]}
+            for outer, inner, *_ in (name.split("(") for name in formal.types):
+                kinds |= {_KINDS[outer], _KINDS[inner if outer == "optional" else outer]}
             kinds |= {_NOTHING} if formal.option == options.Optional else set()
     # Other vendors' operators take tensors. Their records ask for the required ones by `Call.tensor`.
     return frozenset(kinds or {_TENSOR, _NOTHING})

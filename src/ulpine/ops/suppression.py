@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulpine.numerics.formats import Array, format_of
-from ulpine.ops.arguments import declared
+from ulpine.ops.arguments import declared, delivered
 from ulpine.ops.record import Call, Case, Result, Value, operator
 from ulpine.ops.samples import size as between
 from ulpine.ops.specimens import Rng, int64s
@@ -48,7 +48,7 @@ def _select(low: Array, high: Array, scores: Array, rule: _Rule, theirs: Array |
     rank = np.full(len(scores), len(scores))
     eligible = scores > rule.least_score
     if theirs is not None:
-        theirs = theirs[(theirs >= 0) & (theirs < len(scores))]
+        theirs = theirs[(theirs >= 0) & (theirs < len(scores))].astype(np.intp)
         rank[theirs] = np.arange(len(theirs))
     favoured = rank < len(scores)
     eligible |= favoured & (scores == rule.least_score)
@@ -94,6 +94,7 @@ def non_max_suppression(call: Call) -> Result:
         return int64s(rows).reshape(-1, 3)
 
     def choose(outputs: Sequence[Value]) -> Array:
-        return selection(outputs[0] if np.shape(outputs[0])[1:] == (3,) else None)
+        got = delivered(outputs, 0)
+        return selection(got if got is not None and got.shape[1:] == (3,) else None)
 
     return Result(selection(None), choose=choose)

@@ -7,17 +7,15 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from ulpine.engine.ir.index import Index, Point, variable, weighted
 from ulpine.engine.ir.scalar import Literal, Load, Scalar, walk
+from ulpine.engine.ir.thread import Thread
 from ulpine.engine.ir.types import Kind, kind_of
 from ulpine.numerics.formats import Array, DType
-
-if TYPE_CHECKING:
-    from ulpine.engine.wgsl.procedure import Thread
 
 Shape: TypeAlias = tuple[int, ...]
 Element: TypeAlias = Callable[[Point], Scalar]

@@ -8,10 +8,10 @@ from ulpine.engine.ir import build
 from ulpine.engine.ir.index import Index, Point, confine, lookup, unravel
 from ulpine.engine.ir.scalar import Function, Literal, Scalar, inside, position, where
 from ulpine.engine.ir.tensor import Procedure, Tensor
+from ulpine.engine.ir.thread import Thread
 from ulpine.engine.ir.types import INT32, INT64
 from ulpine.engine.lowering.movement import as_rows, flipped, from_rows
 from ulpine.engine.lowering.rule import Op, rule
-from ulpine.engine.wgsl.procedure import Thread
 from ulpine.ops.arguments import axis_of
 
 _RIVALS = 64  # how many candidates one thread compares

@@ -11,9 +11,9 @@ from ulpine.engine.ir import functions as fn
 from ulpine.engine.ir.index import Point, unravel
 from ulpine.engine.ir.scalar import Literal, Scalar, where
 from ulpine.engine.ir.tensor import FLOAT, Procedure, Tensor
+from ulpine.engine.ir.thread import Thread
 from ulpine.engine.lowering.movement import as_rows, flipped, from_rows
 from ulpine.engine.lowering.rule import Op, rule
-from ulpine.engine.wgsl.procedure import Thread
 from ulpine.ops.arguments import axis_of
 
 _BLOCK = 64  # elements that one thread runs through

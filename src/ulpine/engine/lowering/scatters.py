@@ -17,12 +17,12 @@ from ulpine.engine.ir.build import MOST_STEPS
 from ulpine.engine.ir.index import Point, lookup, unravel
 from ulpine.engine.ir.scalar import Literal, Scalar, checked, position, where
 from ulpine.engine.ir.tensor import FLOAT, Procedure, Tensor
+from ulpine.engine.ir.thread import Thread
 from ulpine.engine.ir.types import INT32, UnsupportedError
 from ulpine.engine.lowering.elementwise import as_type
 from ulpine.engine.lowering.gathers import element_axis, indexed_sizes, place_of
 from ulpine.engine.lowering.movement import replaced
 from ulpine.engine.lowering.rule import Op, rule
-from ulpine.engine.wgsl.procedure import Thread
 from ulpine.ops.arguments import axis_of
 
 _COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {

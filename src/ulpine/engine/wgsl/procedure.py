@@ -16,9 +16,7 @@ from ulpine.engine.wgsl.writer import Kernel, Setting, Writer
 
 
 @dataclass(frozen=True)
-class Cell:
-    """A thread's variable."""
-
+class _Cell:
     writer: Writer
     name: str
     kind: Kind
@@ -31,17 +29,17 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Thread:
-    """What the body of a `Procedure` can do. Its statements run in the order of the calls."""
+class _Thread:
+    """A `Thread` that writes each call as WGSL."""
 
     writer: Writer
     output: Procedure
     number: Index
 
-    def cell(self, initial: Scalar) -> Cell:
+    def cell(self, initial: Scalar) -> _Cell:
         name = self.writer.fresh("cell")
         self.writer.line(f"var {name} = {self.writer.value(initial).text};")
-        return Cell(self.writer, name, initial.kind)
+        return _Cell(self.writer, name, initial.kind)
 
     @contextmanager
     def loop(self, count: int) -> Iterator[Index]:
@@ -54,7 +52,6 @@ class Thread:
             yield
 
     def load(self, point: Point) -> Scalar:
-        """What the output holds now. No other thread may be storing there."""
         self.writer.slot(self.output, writable=True)
         return Named(self.output.kind, self.writer.read(self.output, self.writer.address(self.output, point)).text)
 
@@ -70,12 +67,12 @@ def procedure(group: Group, setting: Setting) -> list[Kernel]:
         w = Writer(setting)
         with each(w, root.size, wide=False) as element:
             point = unravel(element, root.shape)
-            Thread(w, root, element).store(point, root.initial.at(point))
+            _Thread(w, root, element).store(point, root.initial.at(point))
         kernels.append(w.kernel("copy"))
     if root.threads:
         w = Writer(setting)
         w.node = root.node
         with each(w, root.threads, wide=False) as number:
-            root.body(Thread(w, root, number))
+            root.body(_Thread(w, root, number))
         kernels.append(w.kernel("procedure", fills=root.initial is None))
     return kernels

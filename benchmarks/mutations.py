@@ -121,7 +121,12 @@ MUTATIONS = [
         "the last step of the depth is lost",
         wgsl(r"step < ([^;]+);", r"step < max(\1, 2u) - 1u;"),
     ),
-    ("partial last tile", "ReduceSum", "the tail is not masked", wgsl(r"select\(0\.0f, (v\d+), v\d+\)", r"\1", "rows")),
+    (
+        "partial last tile",
+        "ReduceSum",
+        "the tail is not masked",
+        wgsl(r"select\(from_bits\(0x0+u\), (v\d+), v\d+\)", r"\1", "rows"),
+    ),
     ("partial last tile", "Softmax", "the last turn is lost", wgsl(r"turn < ([^;]+);", r"turn < \1 - 1u;")),
     ("strided input", "MatMul", "a view is read as contiguous", operands(planting.as_contiguous)),
     ("strided input", "MaxPool", "a view is read as contiguous", operands(planting.as_contiguous)),

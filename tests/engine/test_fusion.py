@@ -1,5 +1,6 @@
 """What becomes one kernel, and that it still computes the same."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from tests.engine.support import assert_close, checked_run, kernels, random_feed
 from tests.support.graphs import graph, normal
 from ulpine.engine import Engine
 from ulpine.engine.gpu.device import device
+from ulpine.engine.ir.tensor import Tensor
 from ulpine.engine.plan import SIZES, Target
 from ulpine.graph.model import Port
 
@@ -142,3 +144,19 @@ def test_products_of_one_operand_share_a_kernel_unless_one_waits_for_another(las
     g = graph(text, wq=normal(24, 20), wk=normal(24, 20, seed=1), wv=normal(24, 20, seed=2))
     engine = checked_run(g, target=replace(device(None).target, software=False, cores=128))
     assert len(kernels(engine)) == dispatches
+
+
+@pytest.mark.parametrize("count", [23, 1000])
+def test_the_work_of_writing_a_chain_is_in_proportion_to_its_length(count, monkeypatch):
+    """Each square reads the one before it twice, and a short chain is computed inside the reduction."""
+    squares = "  ".join(f"x{n + 1} = Mul(x{n}, x{n})" for n in range(count))
+    g = graph(f"g (float[4,24] x0) => (float y) {{ {squares}  y = ReduceSum(x{count}) }}")
+    reads, at = itertools.count(), Tensor.at
+
+    def counted(tensor, point):
+        assert next(reads) < 50 * count
+        return at(tensor, point)
+
+    monkeypatch.setattr(Tensor, "at", counted)
+    engine = checked_run(g, {"x0": np.sign(normal(4, 24))})
+    assert len({dispatch.source for dispatch in engine.plans()[0].dispatches}) <= 3

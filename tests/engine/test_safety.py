@@ -7,10 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.engine.support import checked_run
-from tests.support.graphs import graph, normal
+from tests.support.graphs import graph, model, normal
+from ulpine import Session
 from ulpine.engine import Engine
 from ulpine.engine.compiler import Compiler
 from ulpine.engine.gpu.device import device
@@ -21,7 +23,8 @@ from ulpine.engine.plan import Target
 from ulpine.engine.wgsl import numbers
 from ulpine.errors import BackendError, UsageError
 
-NEGATE = graph("g (float[600] x) => (float y) { y = Neg(x) }")
+NEGATION = "g (float[600] x) => (float[600] y) { y = Neg(x) }"
+NEGATE = graph(NEGATION)
 X = normal(600)
 
 
@@ -105,14 +108,53 @@ def test_weights_past_the_binding_limit_are_split_and_other_tensors_refused():
 def test_a_lost_device_is_an_error():
     script = """
 from tests.engine.test_safety import *
-engine = Engine(NEGATE)
-engine.run({"x": X})
+from ulpine.engine.gpu import native
+sessions = [Session(model(NEGATION), on) for on in ("wgpu", "wgpu,launch=validate")]
+for session in sessions * 6:
+    session.run({"x": X})
 device(None).handle.destroy()
-for attempt in (engine, engine, Engine(NEGATE)):
-    with pytest.raises(BackendError, match=r"(?s)(node y|tensor x).*lost"):
-        attempt.run({"x": X})
+native.lib.wgpuDevicePoll(device(None).handle._internal, True, native.ffi.NULL)  # now wgpu destroys its buffers too
+for session in (*sessions, *sessions, Session(model(NEGATION))):
+    for attempt in (session.run, session.profile):
+        with pytest.raises(BackendError, match=r"(?s)(node y|tensor x).*lost"):
+            attempt({"x": X})
 """
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+    run_script(script)
+
+
+def run_script(script):
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2], timeout=120)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_forked_child_gets_an_error_and_its_parent_goes_on():
+    script = """
+from tests.engine.test_safety import *
+import multiprocessing
+sessions = [Session(model(NEGATION))]
+sessions[0].run({"x": X})
+def child():
+    for attempt in (lambda: sessions[0].run({"x": X}), lambda: Session(model(NEGATION))):
+        with pytest.raises(BackendError, match="forked.*spawn"):
+            attempt()
+    sessions.clear()
+process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+process.start()
+process.join(60)
+assert process.exitcode == 0
+assert (sessions[0].run({"x": X})["y"] == -X).all()
+"""
+    run_script(script)
+
+
+@pytest.mark.parametrize("on", ["wgpu", "numpy"])
+@pytest.mark.parametrize("count", [360_000, 10])
+def test_a_session_keeps_its_weights_when_their_file_is_overwritten(tmp_path, on, count):
+    proto = model("g (float[N,600] x) => (float[N,600] y) { y = MatMul(x, w) }", w=np.ones((600, 600), np.float32))
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    session = Session(tmp_path / "m.onnx", on)
+    np.full(count, 2, np.float32).tofile(tmp_path / "m.data")
+    assert (session.run({"x": np.ones((1, 600), np.float32)})["y"] == 600).all()
 
 
 def test_every_kind_of_float_constant_keeps_its_bits():

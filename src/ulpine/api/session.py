@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import mmap
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ulpine.backends import Identity, open_program
+from ulpine.backends.spec import parse
 from ulpine.errors import UsageError
 from ulpine.graph.given import Given, fit_inputs, fits, names_text
 from ulpine.graph.load import ModelSource, load_model
-from ulpine.graph.model import Port
+from ulpine.graph.model import Graph, Port
+from ulpine.numerics.formats import Array
 from ulpine.ops.record import Value
 
 if TYPE_CHECKING:
     from ulpine.engine import KernelTime
+
+_READING_FILES = ("onnxruntime", "openvino")  # these are given a path, and load the weights themselves
 
 
 class Session:
@@ -26,7 +32,7 @@ class Session:
 
     def __init__(self, model: ModelSource, on: str = "wgpu") -> None:
         with ThreadPoolExecutor(1) as background:
-            loading = background.submit(load_model, model)
+            loading = background.submit(_loaded, model, on)
             self._program = open_program(on, loading)
         self._graph = loading.result()
 
@@ -65,6 +71,24 @@ class Session:
         if missing := [port.name for port in ports if port.name not in fitted]:
             raise UsageError(f"The feed lacks {names_text(missing)}; give a value for every input.")
         return {name: entry.value for name, entry in fitted.items()}
+
+
+def _loaded(model: ModelSource, on: str) -> Graph:
+    """External weights are mapped from files that may be overwritten while the session lives, so they are copied."""
+    graph = load_model(model)
+    if parse(on).name in _READING_FILES:
+        return graph
+    return replace(graph, weights={name: _unmapped(weight) for name, weight in graph.weights.items()})
+
+
+def _unmapped(weight: Array) -> Array:
+    owner: object = weight
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, mmap.mmap):
+        weight = weight.copy()
+        weight.flags.writeable = False
+    return weight
 
 
 def _is_ready(value: Value, port: Port) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ulpine.engine.compiler import Compiler
-from ulpine.engine.gpu.device import device
+from ulpine.engine.gpu.device import device, require_unforked
 from ulpine.engine.gpu.loop import Loop
 from ulpine.engine.gpu.memory import Pool
 from ulpine.engine.gpu.player import Player
@@ -63,6 +63,7 @@ class Engine(Stretches[Player]):
         self._dumped = 0
 
     def run(self, feed: Mapping[str, Value]) -> dict[str, Value]:
+        require_unforked()
         return self._run(feed, run_validated if self._launch == "validate" else Player.run)
 
     def profile(self, feed: Mapping[str, Value]) -> list[KernelTime]:
@@ -84,6 +85,7 @@ class Engine(Stretches[Player]):
 
     def _sole_player(self, feed: Mapping[str, Value]) -> Player | None:
         """The player of a plan that does all the work for any feed of these shapes, if there is one."""
+        require_unforked()
         with self._lock:
             values = self._inputs(feed)
             stretch = self._following(None, values, {**values, SEED: np.zeros(2, np.uint32)})

@@ -18,15 +18,16 @@ from ulpine.engine.ir.build import compute, constant
 from ulpine.engine.ir.tensor import Constant, Input, Tensor, View
 from ulpine.engine.ir.types import UINT32, UnsupportedError, kind_of
 from ulpine.engine.lowering import rules
+from ulpine.engine.lowering.elementwise import DIVIDED_BY_ZERO
 from ulpine.engine.lowering.expansion import expanded
 from ulpine.engine.lowering.rule import Op
 from ulpine.errors import BackendError, NoReferenceError
-from ulpine.graph.evaluate import call_of, declared_step, typed
+from ulpine.graph.evaluate import Typed, call_of, declared_step, typed
 from ulpine.graph.model import Graph
-from ulpine.numerics.formats import Array
+from ulpine.numerics.formats import Array, is_float
 from ulpine.ops import record_of
 from ulpine.ops.node import Node
-from ulpine.ops.record import Value
+from ulpine.ops.record import Call, Value
 
 # Among a run's values, the two uint32 words from which random operators draw. No tensor can have this name.
 SEED = ""
@@ -55,10 +56,20 @@ class _NotYetKnownError(Exception):
 def run_on_host(node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
     """The node's outputs, by the reference."""
     try:
-        results = declared_step(call_of(node, {name: typed(values[name]) for name in node.reads}, declared_step))
+        results = _host_step(call_of(node, {name: typed(values[name]) for name in node.reads}, _host_step))
     except NoReferenceError as error:
         raise BackendError(f"node {node.label}: {error}") from error
     return {name: value for name, (value, _) in zip(node.outputs, results, strict=False) if name}
+
+
+def _host_step(call: Call) -> list[Typed]:
+    """The reference permits any result for an integer divided by zero. Here that is an error, as in a kernel."""
+    node = call.node
+    if not node.domain and node.op in ("Div", "Mod", "Pow") and not is_float(call[0].dtype):
+        a, b = np.broadcast_arrays(call[0], call[1])
+        if np.any((a == 0) & (b < 0) if node.op == "Pow" else b == 0):
+            raise BackendError(f"node {node.label}: {DIVIDED_BY_ZERO}")
+    return declared_step(call)
 
 
 @dataclass(frozen=True)

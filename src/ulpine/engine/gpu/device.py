@@ -34,13 +34,31 @@ class AdapterInfo:
     software: bool
 
 
-@cache
+_first_user = cache(os.getpid)
+
+
+def require_unforked() -> None:
+    """A forked child inherits the driver's locks and none of its threads, so its first call would wait for ever."""
+    if _first_user() != os.getpid():
+        raise BackendError(
+            "wgpu cannot be used in a process that was forked after its parent had used it; "
+            'start the process with multiprocessing.get_context("spawn")'
+        )
+
+
 def _adapters() -> list[Handle]:
+    require_unforked()
+    return _enumerate()
+
+
+@cache
+def _enumerate() -> list[Handle]:
     if not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
         os.environ.setdefault("NODEVICE_SELECT", "1")  # or Mesa looks for a display, and complains on the terminal
     # OpenGL is left out: it lacks features that the engine needs, and probing it is slow and prints errors.
     with suppress(RuntimeError):  # the program has used wgpu already
-        set_instance_extras(backends=["Vulkan", "Metal", "DX12"], flags=["Empty"])
+        # "Undefined" leaves DirectX 12's shader compiler to wgpu. Its Python binding would insist on the old FXC.
+        set_instance_extras(backends=["Vulkan", "Metal", "DX12"], flags=["Empty"], dx12_compiler="Undefined")
     found = [adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if adapter.info["backend_type"] != "OpenGL"]
     return sorted(found, key=lambda adapter: _PREFERENCE.index(adapter.info["adapter_type"]))
 
@@ -93,6 +111,14 @@ class Device:
             return self._opening.result()
         except RuntimeError as error:
             raise BackendError(f"{self.info.name} could not be opened: {error}") from error
+
+    @contextmanager
+    def using(self, subject: str) -> Iterator[None]:
+        """Brackets work that submits, waits or maps. On a lost device those calls abort the process."""
+        require_unforked()
+        with self.lock, blaming(subject):
+            native.require_alive(self.handle)
+            yield
 
     def buffer(self, nbytes: int, usage: str, mapped: bool = False) -> Handle:
         return self.handle.create_buffer(size=nbytes, usage=usage, mapped_at_creation=mapped)

@@ -45,14 +45,14 @@ class Loop:
 
     def load(self, state: Feed) -> None:
         self._loaded = dict(state)
-        with self._device.lock, blaming("the state could not be stored"):
+        with self._device.using("the state could not be stored"):
             for name, value in state.items():
                 if name not in self._buffers:
                     self._buffers[name] = self._device.buffer(value.nbytes, "COPY_SRC|COPY_DST")
                 self._device.handle.queue.write_buffer(self._buffers[name], 0, np.ascontiguousarray(value))
 
     def state(self) -> dict[str, Array]:
-        with self._device.lock, blaming("the state could not be read"):
+        with self._device.using("the state could not be read"):
             read = {name: self._device.handle.queue.read_buffer(buffer) for name, buffer in self._buffers.items()}
         return {name: np.frombuffer(read[name], like.dtype).reshape(like.shape) for name, like in self._loaded.items()}
 
@@ -134,7 +134,7 @@ class _Round:
 
     def play(self, first: Feed, others: Iterable[Feed]) -> list[dict[str, Array]]:
         device = self._player.device
-        with device.lock, blaming(self._player.subject):
+        with device.using(self._player.subject):
             self._submit(0, first)
             count = 1
             for feed in others:  # made while the GPU works on those before

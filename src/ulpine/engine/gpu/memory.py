@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakSet, WeakValueDictionary, finalize
 
 import numpy as np
 
 from ulpine.engine.gpu import native
-from ulpine.engine.gpu.device import Device, blaming
+from ulpine.engine.gpu.device import Device, blaming, require_unforked
 from ulpine.engine.gpu.native import Handle
 from ulpine.engine.plan import ALIGNMENT, PADDING, Buffer, fill, naming
+from ulpine.errors import BackendError
 from ulpine.numerics.formats import Array
 
 WORKING = "STORAGE|COPY_SRC|COPY_DST"
@@ -29,8 +31,14 @@ class Allocations:
 
     def buffer(self, nbytes: int, usage: str, mapped: bool = False) -> Handle:
         made = self._device.buffer(nbytes, usage, mapped)
-        finalize(self, made.destroy).atexit = False
+        finalize(self, _destroy, made).atexit = False
         return made
+
+
+def _destroy(buffer: Handle) -> None:
+    with suppress(BackendError):  # a forked child leaves its parent's memory alone
+        require_unforked()
+        buffer.destroy()
 
 
 class Working:
@@ -137,7 +145,7 @@ def _write(device: Device, residents: Sequence[Resident]) -> None:
 
 def _flush(device: Device) -> None:
     """Waits for all writes, which frees the memory in which they were staged."""
-    with device.lock:
+    with device.using("the weights could not be stored"):
         native.submit(device.handle, native.record(device.handle))
         native.map_all(device.handle)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,7 @@ Step = tuple[Any, Any, int, int]  # a dispatch: the raw pipeline and bind group,
 Copy = tuple[Handle, Handle, int]  # from, to, bytes
 Move = tuple[Handle, Handle, int, int, int]  # a copy, and its offsets in the two buffers
 _mapping_failures: list[int] = []
+_loss = threading.local()
 
 
 def _hasten_type_names() -> None:
@@ -43,7 +45,20 @@ def _hasten_type_names() -> None:
     parser.parse_type = parse_type
 
 
+def _watch_for_loss() -> None:
+    """wgpu raises nothing for a lost device. It only logs that, on the thread whose call met the loss."""
+    log = _api.error_handler.log_error
+
+    def log_error(message: str) -> None:
+        if message.startswith("The WGPU device was lost"):
+            _loss.reported = True
+        log(message)
+
+    _api.error_handler.log_error = log_error
+
+
 _hasten_type_names()
+_watch_for_loss()
 
 
 @ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")  # type: ignore[untyped-decorator]
@@ -138,10 +153,16 @@ def _copy(encoder: Any, copies: Sequence[Copy | Move]) -> None:
         lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, source._internal, start, sink._internal, place, nbytes)
 
 
+def require_alive(device: Handle) -> None:
+    """Making an encoder on a lost device reports the loss, where submitting, waiting or mapping aborts the process."""
+    _loss.reported = False
+    lib.wgpuCommandEncoderRelease(lib.wgpuDeviceCreateCommandEncoder(device._internal, ffi.NULL))
+    if _loss.reported:
+        raise wgpu.GPUError("the device was lost; start the process again")
+
+
 def submit(device: Handle, commands: Handle) -> None:
-    # Submitting to a lost device aborts the process, whereas making an encoder on it is an error that can be caught.
-    with _errors():
-        lib.wgpuCommandEncoderRelease(lib.wgpuDeviceCreateCommandEncoder(device._internal, ffi.NULL))
+    require_alive(device)
     with _errors():
         lib.wgpuQueueSubmit(device.queue._internal, 1, [commands._internal])
 
@@ -156,6 +177,7 @@ def map_all(device: Handle, writable: Sequence[Handle] = (), readable: Sequence[
     if _mapping_failures:
         _mapping_failures.clear()
         raise wgpu.GPUError("the device was lost")
+    require_alive(device)  # a loss that the wait has brought to light has destroyed the buffers
 
 
 def mapped(buffer: Handle) -> Array:

@@ -21,7 +21,8 @@ from ulpine.numerics.formats import Array, DType
 _RUNS_BEFORE_RECORDING_AHEAD = 4
 _SHARED_COPY = 1 << 20  # bytes for each thread, where a large tensor is copied by several
 _COPIERS = 8
-_CLOCKED = 2048  # a query set holds at most 4,096 timestamps
+# Each timed dispatch is a pass, which takes two command buffers. Metal loses the device at 4,096 unsubmitted ones.
+_CLOCKED = 512
 
 
 def _nbytes(transfer: Transfer) -> int:
@@ -51,7 +52,7 @@ class Player:
                 self.ranges[number] = self._working[buffer].buffer, 0, buffer.nbytes
         self.subject = f"the run from {naming(plan.dispatches[0].nodes)} on failed"
         self.rest()
-        with blaming(self.subject):
+        with device.using(self.subject):
             self.ranges[FAULTS] = device.buffer(4, WORKING), 0, 4
             self._groups = self._bind()
         self.steps = []
@@ -99,7 +100,7 @@ class Player:
 
     def run(self, values: Mapping[str, Array]) -> dict[str, Array]:
         handle = self.device.handle
-        with self.device.lock, blaming(self.subject):
+        with self.device.using(self.subject):
             self._stage(values)
             native.submit(handle, self._recorded or self._record())
             # Commands cannot be replayed, so those of the next run are recorded while the GPU works on this one.
@@ -167,7 +168,7 @@ class Player:
         if "timestamp-query" not in self.device.features:
             raise BackendError(f"{self.device.info.name} has no timestamp queries, so kernels cannot be timed")
         handle, ticks = self.device.handle, []
-        with self.device.lock, blaming(self.subject):
+        with self.device.using(self.subject):
             self.begin(values)
             for start in range(0, len(self.steps), _CLOCKED):
                 steps = self.steps[start : start + _CLOCKED]

@@ -18,7 +18,7 @@ _POISONS = (0xA5, 0x5A)  # a true result may equal one of these in every byte, b
 
 def run_validated(player: Player, values: Mapping[str, Array]) -> dict[str, Array]:
     complaint = ""
-    with player.device.lock, blaming(player.subject):
+    with player.device.using(player.subject):
         player.begin(values)
         for dispatch, step in zip(player.plan.dispatches, player.steps, strict=True):
             with blaming(f"{naming(dispatch.nodes)}: kernel {dispatch.kernel} failed"):

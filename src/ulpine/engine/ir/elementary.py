@@ -68,14 +68,17 @@ _sine = Function(
     "sine",
     "x quarters",
     _lines(
-        "var table = array(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u,",
-        "    0x7f9458eau);",
         "let bits = bitcast<u32>(x) & 0x7fffffffu;",
         "let m = (bits & 0x7fffffu) | 0x800000u;",
         "let offset = max(bits >> 23u, 118u) - 118u;",
-        "let at = vec3(0u, 1u, 2u) + offset / 32u;",
-        "let first = vec3(table[at.x], table[at.y], table[at.z]) << vec3(offset % 32u);",
-        "let second = vec3(table[at.y], table[at.z], table[at.z + 1u]) >> vec3(31u - offset % 32u);",
+        # Selected and not indexed: with a private array, lavapipe took 0.3 s to compile each call.
+        "var words = vec4(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u);",
+        *(
+            f"words = select(words, vec4(words.yzw, {word:#x}u), offset >= {32 * number}u);"
+            for number, word in enumerate((0x7D4D3770, 0x36D8A566, 0x4F10E410, 0x7F9458EA), 1)
+        ),
+        "let first = words.xyz << vec3(offset % 32u);",
+        "let second = words.yzw >> vec3(31u - offset % 32u);",
         "let window = first | (second >> vec3(1u));",
         "// The upper words of window * m, by halves.",
         "let a = window >> vec3(16u);",

@@ -102,6 +102,19 @@ _to_bfloat16 = Function(
 _wrap = Function("wrap", "x bits", "return extractBits(x, 0u, u32(bits));")
 
 
+def opaque(x: Scalar) -> Scalar:
+    """The same value, whose origin the driver cannot see, so that it cannot regroup or fold arithmetic across it.
+
+    WGSL has no switch for that. This adds to a float's bits a zero that is known only once the kernel runs.
+    """
+    return apply("bitcast<$T>(bitcast<$U>({}) + hidden_zero)", x) if x.kind == "f32" else x
+
+
+def unrelated(x: Scalar) -> Scalar:
+    """The same float, which the driver cannot tell to be equal to any other, be that `x` or `opaque(x)`."""
+    return apply("bitcast<$T>(bitcast<$U>({}) ^ $U(hidden_zero))", x)
+
+
 def maximum(a: Scalar, b: Operand) -> Scalar:
     """The larger, or NaN if either is."""
     if a.kind == "bool":

@@ -109,7 +109,8 @@ class Load(Scalar):
 
 @dataclass(eq=False, slots=True)
 class Apply(Scalar):
-    form: str | Function  # WGSL that holds for scalars and vectors alike, with {} for operands and $T for its type
+    # WGSL that holds for scalars and vectors alike, with {} for operands, $T for its type, and $U for as many u32.
+    form: str | Function
     operands: tuple[Scalar, ...]
 
 

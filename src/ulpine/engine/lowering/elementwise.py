@@ -11,16 +11,23 @@ import numpy as np
 from ulpine.engine.ir import build, elementary
 from ulpine.engine.ir import functions as fn
 from ulpine.engine.ir.build import FAN_IN, pointwise
-from ulpine.engine.ir.scalar import Literal, Scalar, apply, where
+from ulpine.engine.ir.scalar import Literal, Scalar, apply, checked, where
 from ulpine.engine.ir.tensor import FLOAT, Constant, Tensor
 from ulpine.engine.ir.types import UnsupportedError
 from ulpine.engine.lowering.rule import Op, rule
 from ulpine.numerics.formats import format_of
 
+DIVIDED_BY_ZERO = "an integer is divided by zero"
+
 
 def _divide(a: Scalar, b: Scalar) -> Scalar:
-    # An integer divided by zero has no defined value, and a literal zero would not compile.
-    return a / b if a.kind == "f32" else a / where(b.equals(0), 1, b)
+    if a.kind == "f32" or (isinstance(b, Literal) and b.value):
+        return a / b
+    return checked(a / where(b.equals(0), 1, b), ~b.equals(0), DIVIDED_BY_ZERO)  # a literal zero would not compile
+
+
+def _whole_power(x: Scalar, y: Scalar) -> Scalar:
+    return checked(elementary.whole_power(x, y), ~x.equals(0) | (y >= 0), DIVIDED_BY_ZERO)
 
 
 def _sign(x: Scalar) -> Scalar:
@@ -146,4 +153,4 @@ def power(op: Op) -> Tensor:
         return pointwise(lambda x, y: elementary.power(x, y.to("f32")), base, exponent)
     if exponent.kind == "f32":
         raise UnsupportedError("an integer to a fractional power, whose truncation float32 could tip")
-    return pointwise(elementary.whole_power, base, exponent)
+    return pointwise(_whole_power, base, exponent)

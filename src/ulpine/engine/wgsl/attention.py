@@ -16,7 +16,7 @@ import numpy as np
 
 from ulpine.engine.groups import Group
 from ulpine.engine.ir.build import total
-from ulpine.engine.ir.functions import exp, is_nan
+from ulpine.engine.ir.functions import exp, is_nan, opaque
 from ulpine.engine.ir.index import ZERO, Index, confine, unravel, variable
 from ulpine.engine.ir.scalar import Named, Scalar, apply, inside, where
 from ulpine.engine.ir.tensor import FLOAT, Contraction, Tensor
@@ -137,7 +137,7 @@ class _Attention:
         with w.block("fn score(batch: u32, row: u32, quad: u32, product: vec4<f32>) -> vec4<f32>"):
             key = variable("quad", self.blocks * self.blocking.splits * self.blocking.keys // 4) * 4 + LANE
             at = (variable("batch", batches), variable("row", queries), confine(key, keys))
-            score = Named("f32", *run_stages(w, self.scoring, at, Value("product", True))[self.scores])
+            score = opaque(Named("f32", *run_stages(w, self.scoring, at, Value("product", True))[self.scores]))
             w.line(f"return {w.value(where(inside(key, keys), score, -math.inf)).widened()};")
         w.line()
 

@@ -16,8 +16,8 @@ from ulpine.engine.ir.types import Kind, UnsupportedError
 
 _MARK = re.compile("«(.*?)»")
 _FLOAT = np.finfo(np.float32)
-# Browsers reject a constant expression that is not finite, but a function's argument is not a constant.
-FROM_BITS = "fn from_bits(bits: u32) -> f32 {\n    return bitcast<f32>(bits);\n}"
+# A driver assumes that no value is NaN or infinite, and folds `x * 0`. So it is never shown those constants.
+FROM_BITS = "fn from_bits(bits: u32) -> f32 {\n    return bitcast<f32>(bits + hidden_zero);\n}"
 
 
 def size(number: int) -> str:
@@ -50,7 +50,7 @@ def _float(value: float) -> str:
     with np.errstate(over="ignore"):
         single = np.float32(value)
     bits = int(single.view(np.uint32))
-    if bits and not _FLOAT.tiny <= abs(single) <= _FLOAT.max:  # NaN, infinities, subnormals and −0
+    if not _FLOAT.tiny <= abs(single) <= _FLOAT.max:  # NaN, infinities, subnormals and zeros
         return f"from_bits({bits:#010x}u)"
     # A decimal is read as a float64 first. That may round twice, and the largest float32 then seems out of range.
     text = str(abs(single))

@@ -40,6 +40,7 @@ from ulpine.engine.wgsl.numbers import size
 
 LANE = variable("lane", 4)
 _MIXED = ("{} + {}", "{} - {}", "{} * {}", "{} / {}")  # these take a vector and a scalar together
+_CANCELLING = ("{} - {}", "{} / {}")  # of equal operands a driver makes 0 and 1, be they NaN or infinite
 _WIDENING = ("$T({})", "i64", "i32")
 
 
@@ -93,6 +94,7 @@ class Writer(Code):
         self._workgroups = (-(-workgroups // rounds), rounds)
         self.line(f"@compute @workgroup_size({threads})")
         with self.block("fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32)"):
+            self.line("hidden_zero = id.z;")  # every dispatch is one workgroup deep
             if rounds == 1:
                 self.line("let group = id.x;")
             else:
@@ -185,6 +187,8 @@ class Writer(Code):
 
     def _apply(self, scalar: Apply) -> Value:
         operands = [self.value(operand) for operand in scalar.operands]
+        if scalar.form in _CANCELLING and scalar.kind == "f32" and not any(type(o) is Literal for o in scalar.operands):
+            operands[1] = self.value(functions.unrelated(Named("f32", *operands[1])))
         if not any(operand.text.isidentifier() for operand in operands):
             operands[0] = self.let(operands[0].text)  # a constant expression that overflows would not compile
         wide = any(operand.wide for operand in operands)
@@ -197,7 +201,7 @@ class Writer(Code):
             u32, u64, i64 = (self.type_of(kind, wide) for kind in ("u32", "u64", "i64"))
             form = f"{i64}({u64}(bitcast<{u32}>({{}}) ^ {u32}(0x80000000u))) - 0x80000000li"
         else:
-            form = scalar.form.replace("$T", self.type_of(scalar.kind, wide))
+            form = scalar.form.replace("$T", self.type_of(scalar.kind, wide)).replace("$U", self.type_of("u32", wide))
         texts = [operand.widened() if wide and form not in _MIXED else operand.text for operand in operands]
         return self.let(form.format(*texts), wide)
 
@@ -236,30 +240,42 @@ class Writer(Code):
 
     def _load(self, tensor: Tensor, point: Point) -> Value:
         if tensor in self.held:
-            return self.held[tensor]
+            return self._opaque(tensor, self.held[tensor])
         if (tensor, point) not in self.known:
             if isinstance(tensor, Map) and tensor in self.setting.schedule.inlined:
-                self.known[tensor, point] = self.element(tensor, point)
+                self.known[tensor, point] = self._opaque(tensor, self.element(tensor, point))
             elif isinstance(tensor, Constant) and tensor.size > self._capacity(tensor):
                 self.known[tensor, point] = self._read_pieces(tensor, self.address(tensor, point))
             else:
                 self.known[tensor, point] = self.read(tensor, self.address(tensor, point))
         return self.known[tensor, point]
 
+    def _opaque(self, tensor: Tensor, value: Value) -> Value:
+        """The driver learns no more of a value from another primitive of this kernel than of one from memory."""
+        return self.value(functions.opaque(Named(tensor.kind, *value)))
+
     def element(self, tensor: Map, point: Point) -> Value:
+        formula = tensor.element(point)
+        if isinstance(formula, Load) and formula.tensor in self.held:  # a copy has no arithmetic to regroup
+            return self.held[formula.tensor]
         outer, self.node = self.node, tensor.node
-        value = self.value(tensor.element(point))
+        value = self.value(formula)
         self.node = outer
         return value
 
     def reads(self, scalar: Scalar) -> Iterator[Load]:
         """The loads from memory that evaluating the expression will make."""
-        for load in walk(scalar):
-            if isinstance(load, Load):
-                if isinstance(load.tensor, Map) and load.tensor in self.setting.schedule.inlined:
-                    yield from self.reads(load.tensor.element(load.point))
-                else:
+        entered: set[tuple[Tensor, Point]] = set()  # or a chain of squares would take exponential time
+
+        def below(root: Scalar) -> Iterator[Load]:
+            for load in (part for part in walk(root) if isinstance(part, Load)):
+                if not (isinstance(load.tensor, Map) and load.tensor in self.setting.schedule.inlined):
                     yield load
+                elif (load.tensor, load.point) not in entered:
+                    entered.add((load.tensor, load.point))
+                    yield from below(load.tensor.element(load.point))
+
+        return below(scalar)
 
     def address(self, tensor: Tensor, point: Point) -> Index:
         """Every access passes here, and is clamped unless its range proves it safe. Validation reports it instead."""
@@ -331,6 +347,7 @@ class Writer(Code):
         for binding, slot in enumerate(slots):
             stray = f"kernel {name} reached outside its buffer {slot.name}"
             head += slot.declare(binding, target, self._check("", stray) if self.setting.validate else None)
+        head.append("var<private> hidden_zero: u32;")
         if self.setting.validate:
             head.append("var<private> stray = 0u;")
         if self._complaints:

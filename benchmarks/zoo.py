@@ -31,6 +31,7 @@ NOISE = 0.02  # the spread of the noise on a seeded weight
 TIMM = {
     "resnet50": ("resnet50.a1_in1k", 224),
     "vit-b": ("vit_base_patch16_224", 224),
+    "swin-t": ("swin_tiny_patch4_window7_224.ms_in1k", 224),
     "mobilenetv3": ("mobilenetv3_large_100.ra_in1k", 224),
     "botnet26t": ("botnet26t_256", 256),
     "cait-xs24": ("cait_xs24_384", 384),
@@ -47,8 +48,9 @@ PUBLISHED = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
 }
-PRETRAINED = ("resnet50", "vit-b", "mobilenetv3")
-ZOO = ("resnet50", *PUBLISHED, "mobilenetv3", "vit-b", "yolo11n", "xcit-tiny", "botnet26t", "cait-xs24", "yolo11x")
+PRETRAINED = ("resnet50", "vit-b", "swin-t", "mobilenetv3")
+SEEDED = ("yolo11n", "xcit-tiny", "botnet26t", "cait-xs24", "yolo11x")
+ZOO = (*PUBLISHED, *PRETRAINED, *SEEDED)
 
 
 @dataclass(frozen=True)

@@ -47,12 +47,29 @@ def import_openvino() -> Any:
     return openvino
 
 
-def compile_file(core: Any, path: str, device: str, properties: dict[str, str]) -> tuple[Any, list[str], list[str]]:
-    """An inference request, and the names of its inputs and of its outputs."""
+def input_names(model: Any, path: str, fed: list[str], unread: list[str]) -> list[str]:
+    """The file's name for each input of the model that OpenVINO read from it. `fed` has those names, in any order.
+
+    An input may take the name of a tensor that is merged with it, but it keeps its place among the others.
+    """
+    names = [next((name for name in port.names if name in fed), "") for port in model.inputs]
+    if all(names):
+        return names
+    places = import_openvino().frontend.FrontEndManager().load_by_framework("onnx").load(path).get_inputs()
+    lost = [name for name in dict.fromkeys(place.get_names()[0] for place in places) if name not in names]
+    for dropped in ([], unread):  # older releases drop an input that nothing reads
+        renamed = [name for name in lost if name in fed and name not in dropped]
+        if len(renamed) == names.count(""):
+            return [name or renamed.pop(0) for name in names]
+    raise RuntimeError(f"OpenVINO renamed some of the inputs {lost} and dropped others, so they cannot be fed")
+
+
+def compile_file(
+    core: Any, path: str, device: str, properties: dict[str, str], fed: list[str], unread: list[str]
+) -> tuple[Any, list[str], list[str]]:
+    """An inference request, and the file's names for its inputs and for its outputs."""
     model = core.read_model(path)
-    inputs = [
-        port.node.friendly_name if port.node.friendly_name in port.names else port.any_name for port in model.inputs
-    ]
+    inputs = input_names(model, path, fed, unread)
     # Tensors lose their names when OpenVINO merges them, but the nodes that deliver the outputs keep theirs.
     outputs = [port.node.friendly_name.rpartition("/sink_port_")[0] or port.any_name for port in model.outputs]
     return core.compile_model(model, device, properties).create_infer_request(), inputs, outputs
@@ -79,12 +96,13 @@ class OpenVino(Adapter):
             return None  # releases before 2026 do not say so in these words
         return [operator for operator in operators if _has_no_rule(core, operator)]
 
-    def stage(self, graph: Graph, store: WeightStore) -> tuple[str, dict[str, str]]:
+    def stage(self, graph: Graph, store: WeightStore) -> tuple[str, list[str], list[str]]:
         containers = {name for node in graph.nodes if node.op in _MAKERS_OF_CONTAINERS for name in node.writes}
         tensors = tuple(port for port in graph.outputs if port.name not in containers)
         if 0 < len(tensors) < len(graph.outputs):
             graph = replace(graph, outputs=tensors, source=None)
-        return super().stage(graph, store), _origins(graph)
+        fed, used = [port.name for port in graph.inputs], {*graph.consumers, *(port.name for port in graph.outputs)}
+        return super().stage(graph, store), fed, [name for name in fed if name not in used]
 
     def start(self) -> Identity:
         ov = import_openvino()
@@ -116,12 +134,12 @@ class OpenVino(Adapter):
             settings.insert(0, f"inference precision {precision}{ignored}")
         return tuple(settings)
 
-    def build(self, model: tuple[str, dict[str, str]]) -> Built:
+    def build(self, model: tuple[str, list[str], list[str]]) -> Built:
         from ulpine.backends.adapters.ov_values import runner
 
-        path, origins = model
-        request, inputs, outputs = compile_file(self._core, path, self._device, self._properties)
-        return Built(runner(request, [origins[name] for name in inputs], outputs), reuses_memory=True)
+        path, fed, unread = model
+        request, inputs, outputs = compile_file(self._core, path, self._device, self._properties, fed, unread)
+        return Built(runner(request, inputs, outputs), reuses_memory=True)
 
     def remedies(self) -> list[Remedy]:
         remedies = []
@@ -138,13 +156,12 @@ class OpenVino(Adapter):
     def script(self) -> str:
         settings = f"{self._device!r}, {self._properties!r}"
         return script_of(
-            [import_openvino, compile_file],
+            [import_openvino, input_names, compile_file],
             [
-                f"request, inputs, outputs = compile_file(import_openvino().Core(), str(model_path), {settings})",
-                "# OpenVINO drops an input that nothing reads, and may rename one after a node that does nothing.",
-                "renamed = (value for name, value in feed.items() if name not in inputs)",
-                "results = request.infer([feed[name] if name in feed else next(renamed) for name in inputs])",
-                "return {name: results[index] for index, name in enumerate(outputs)}",
+                "core = import_openvino().Core()",
+                f"request, inputs, outputs = compile_file(core, str(model_path), {settings}, list(feed), [])",
+                "request.infer([feed[name] for name in inputs])",
+                "return {name: request.get_output_tensor(index).data.copy() for index, name in enumerate(outputs)}",
             ],
         )
 
@@ -162,13 +179,3 @@ def _has_no_rule(core: Any, operator: Operator) -> bool:
     except Exception as error:
         return "No conversion rule" in str(error)
     return False
-
-
-def _origins(graph: Graph) -> dict[str, str]:
-    """The input behind each name that OpenVINO may give to one: it removes a Dropout, and keeps that name."""
-    origins = {port.name: port.name for port in graph.inputs}
-    for node in graph.nodes:
-        origin = next((origins[name] for name in node.reads if name in origins), None)
-        if origin is not None:
-            origins.update(dict.fromkeys(node.writes, origin))
-    return origins

@@ -31,7 +31,7 @@ _NARROW = {
 def runner(
     request: Any, inputs: Sequence[str], outputs: Sequence[str]
 ) -> Callable[[Mapping[str, Value]], dict[str, Value]]:
-    """`inputs` has the name of each input that OpenVINO kept: it drops those that nothing reads."""
+    """`inputs` and `outputs` have the name of each of the request's, in its order."""
     types = [port.element_type for port in request.model_inputs]
 
     def run(feed: Mapping[str, Value]) -> dict[str, Value]:

@@ -55,8 +55,12 @@ def test_scattered_stores_and_hand_written_functions_on_swiftshader():
     driver = os.environ.get("SWIFTSHADER_ICD", str(SWIFTSHADER))
     assert Path(driver).exists(), "install Debian's chromium-common, or set SWIFTSHADER_ICD"
     chosen = (
-        "(record and (Scatter or TopK or CumSum or ArgM or Unpool or Random)) or whole_range or special or arithmetic"
+        "(record and (Scatter or TopK or CumSum or ArgM or Unpool or Random)) "
+        "or whole_range or special or arithmetic or every_code"
     )
-    files = [__file__.replace("test_operators", f"test_{name}") for name in ("operators", "elementary", "arithmetic")]
+    files = [
+        __file__.replace("test_operators", f"test_{name}")
+        for name in ("operators", "elementary", "arithmetic", "weights")
+    ]
     environment = {**os.environ, "VK_ICD_FILENAMES": driver, "VK_DRIVER_FILES": driver}
     subprocess.run([sys.executable, "-m", "pytest", "-q", "-x", *files, "-k", chosen], check=True, env=environment)

@@ -7,6 +7,8 @@ import pytest
 
 from tests.engine.conformance import misses
 from tests.engine.support import assert_close, random_feed
+from tests.engine.test_arithmetic import CHAINS, SPECIAL, weights
+from tests.engine.test_weights import BITS, every_code
 from tests.support.graphs import graph, normal
 from ulpine.engine.compiler import Compiler
 from ulpine.engine.lowering import rules
@@ -15,6 +17,7 @@ from ulpine.engine.tiling import Tiling
 from ulpine.engine.tracing import Tracer
 from ulpine.errors import BackendError
 from ulpine.graph.cases import case_graphs
+from ulpine.graph.evaluate import declared_step, evaluate
 from ulpine.ops import records
 from ulpine.web.remote import BrowserEngine, Stage
 
@@ -104,6 +107,22 @@ def test_extreme_constants_arrive_bit_for_bit(stage):
     got = BrowserEngine(g, stage, Target()).run({"pick": np.array([True, False, True]), "x": np.ones(3, np.float32)})
     for name, value in CONSTANTS.items():
         assert got[f"y_{name}"].tobytes() == np.array([value, 1, value], np.float32).tobytes()
+
+
+def test_chains_are_computed_as_written(stage):
+    for chain in CHAINS.values():
+        g = graph(f"g (float[16] x) => (float y) {{ {chain} }}", **weights())
+        with np.errstate(all="ignore"):
+            expected = evaluate(g, {"x": SPECIAL}, declared_step)["y"]
+        got = BrowserEngine(g, stage, Target()).run({"x": SPECIAL})["y"]
+        np.testing.assert_allclose(got, expected, rtol=1e-6, atol=1e-37, err_msg=chain)
+
+
+@pytest.mark.parametrize("width", [8, 7])
+def test_packed_weights_are_decoded_exactly(stage, width):
+    for name in BITS:
+        g, feed, expected = every_code(name, width)
+        np.testing.assert_array_equal(BrowserEngine(g, stage, Target()).run(feed)["y"], expected, err_msg=name)
 
 
 def test_a_rejected_shader_is_reported_with_its_node_and_line(stage):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ulpine.engine.ir.tensor import Constant, Input, Tensor
-from ulpine.engine.plan import PADDING, Buffer, Dispatch, Plan, Target, Transfer, naming, stored_as
+from ulpine.engine.plan import PADDING, Buffer, Dispatch, Plan, Target, Transfer, naming, packed_bits, stored_as
 from ulpine.errors import BackendError
 
 
@@ -40,13 +40,14 @@ def assemble(
 
 def _buffer_for(tensor: Tensor, nodes: Sequence[str], target: Target) -> Buffer:
     stored = stored_as(tensor.dtype, target)
-    nbytes = -(-tensor.size * stored.itemsize // PADDING) * PADDING
+    contents, bits = (tensor.value, packed_bits(tensor.dtype, target)) if isinstance(tensor, Constant) else (None, 0)
+    nbytes = -(-tensor.size * (bits or 8 * stored.itemsize) // (8 * PADDING)) * PADDING
     if nbytes > target.binding_bytes:
         raise BackendError(
             f"{naming(nodes)}: a tensor of shape {tensor.shape} takes {nbytes:,} bytes, "
             f"and this device binds at most {target.binding_bytes:,}"
         )
-    return Buffer(nbytes, nodes[0], tensor.value if isinstance(tensor, Constant) else None, stored)
+    return Buffer(nbytes, nodes[0], contents, stored, bits)
 
 
 def _take(needed: Buffer, buffers: list[Buffer], free: list[int]) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
+import ml_dtypes
 import numpy as np
 
 from ulpine.engine.ir.types import kind_of
@@ -48,6 +49,16 @@ def stored_as(dtype: DType, target: Target) -> DType:
     return np.dtype(f"{'u' if kind == 'bool' else kind[0]}{width}")
 
 
+@cache
+def packed_bits(dtype: DType, target: Target) -> int:
+    """The width of a constant's elements, if several share a u32, lowest bits first. Otherwise 0."""
+    if dtype.itemsize == stored_as(dtype, target).itemsize or dtype.itemsize > 2:
+        return 0
+    if dtype == np.bool_:
+        return 8
+    return int((ml_dtypes.finfo if kind_of(dtype) == "f32" else ml_dtypes.iinfo)(dtype).bits)
+
+
 def fill(sink: Array, value: Array, stored: DType, subject: str) -> None:
     """Writes an array, in row-major order and as `stored`, to the start of some bytes."""
     if value.dtype.kind in "iu" and value.dtype.itemsize > stored.itemsize and value.size:
@@ -63,6 +74,30 @@ class Buffer:
     node: str  # whom to name if it cannot be had
     contents: Array | None = None  # a constant, to be stored in row-major order as `stored`; never written
     stored: DType | None = None
+    bits: int = 0  # see `packed_bits`; if set, `stored` does not apply
+
+    def data(self) -> Array:
+        """A constant's bytes on the device. Padding at the end may be left out."""
+        value, stored = self.contents, self.stored
+        assert value is not None and stored is not None
+        if self.bits:
+            stored = np.dtype(f"u{value.dtype.itemsize}")
+            value = value.view(stored) if self.bits >= 8 else _bytes_of_codes(value.view(stored), self.bits)
+        if value.dtype == stored and value.flags.c_contiguous and value.nbytes % 4 == 0:
+            return value.reshape(-1).view(np.uint8)
+        data = np.zeros(self.nbytes, np.uint8)
+        fill(data, value, stored, naming([self.node]))
+        return data
+
+
+def _bytes_of_codes(codes: Array, bits: int) -> Array:
+    """NumPy gives each code a byte of its own."""
+    flat, count = codes.reshape(-1) & ((1 << bits) - 1), 8 // bits
+    joined = flat[::count].copy()
+    for place in range(1, count):
+        part = flat[place::count]
+        joined[: part.size] |= part << (place * bits)
+    return joined
 
 
 @dataclass(frozen=True)

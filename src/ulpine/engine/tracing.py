@@ -13,11 +13,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from ulpine.engine.ir.build import compute, constant
-from ulpine.engine.ir.tensor import Constant, Input, Tensor, View
+from ulpine.engine.ir.tensor import Constant, Decoded, Input, Tensor, View
 from ulpine.engine.ir.types import UINT32, UnsupportedError, kind_of
 from ulpine.engine.lowering import rules
+from ulpine.engine.lowering.casts import widens
 from ulpine.engine.lowering.elementwise import DIVIDED_BY_ZERO
 from ulpine.engine.lowering.expansion import expanded
 from ulpine.engine.lowering.rule import Op
@@ -34,6 +36,7 @@ SEED = ""
 _MOST_ELEMENTS = 2**31 - 1  # positions are 32 bits wide
 _BY_RULE = ("Identity", "Shape", "Size")  # their rules fold them for nothing
 _DEEPEST_VIEW = 12  # nodes; each view calls the one before it, so a longer chain is cut by a copy
+_LEAST_PACKED = 1024  # elements; a smaller constant may be a shape or a bias, and is better folded
 _LARGEST_FOLD = 1 << 22  # a few bytes can describe a huge tensor, which is better left as a view
 
 
@@ -77,6 +80,7 @@ class Tracer:
     graph: Graph
     # Weights, and what is folded from them alone. Every plan gets the same arrays, and so shares their buffers.
     fixed: dict[str, Value] = field(default_factory=dict)
+    decoded: dict[str, Tensor] = field(default_factory=dict)  # what is made from them alone, but stays packed
 
     def __post_init__(self) -> None:
         self.fixed.update(self.graph.weights)
@@ -89,7 +93,7 @@ class Tracer:
 
     def trace(self, start: int, values: Mapping[str, Value], known: Mapping[str, Value]) -> Trace:
         """From node number `start` on. `values` change from run to run, and `known` do not."""
-        walk = _Walk(self.graph, self.fixed, values, dict(known))
+        walk = _Walk(self.graph, self.fixed, values, dict(known), self.decoded)
         stop, on_host = len(self.graph.nodes), False
         for number in range(start, stop):
             try:
@@ -99,6 +103,9 @@ class Tracer:
                 stop, on_host = number, isinstance(reason, UnsupportedError) or number == start
                 break
         computed = {name: tensor for name, tensor in walk.computed.items() if self._last_uses.get(name, -1) >= stop}
+        # Any later plan can decode weights for itself, but the host cannot.
+        wanted = self.graph.nodes[stop].reads if stop < len(self.graph.nodes) else walk.results
+        computed |= {name: self.decoded[name] for name in sorted(wanted) if name in self.decoded}
         kept = {name: value for name, value in walk.known.items() if self._last_uses.get(name, -1) >= stop}
         return Trace(stop, on_host, computed, kept, walk.assumed, walk.leaves | walk.computed)
 
@@ -109,6 +116,7 @@ class _Walk:
     fixed: dict[str, Value]
     values: Mapping[str, Value]
     known: dict[str, Value]
+    decoded: dict[str, Tensor] = field(default_factory=dict)
     outer: _Walk | None = None  # for a body, the walk through the graph that holds it
     computed: dict[str, Tensor] = field(default_factory=dict)
     leaves: dict[str, Tensor] = field(default_factory=dict)
@@ -120,7 +128,7 @@ class _Walk:
         self.results = {port.name for port in self.graph.outputs}
 
     def visit(self, node: Node) -> None:
-        if node.writes and all(name in self.fixed for name in node.writes):
+        if node.writes and all(name in self.fixed or name in self.decoded for name in node.writes):
             return
         if self._folds(node):
             constants = {name: self._constant(name) for name in node.reads}
@@ -139,7 +147,10 @@ class _Walk:
             _claim(results, node.label)
         except (ValueError, LookupError, TypeError, ArithmeticError) as error:
             raise BackendError(f"node {node.label}: {node.op} does not accept its operands: {error}") from error
-        self._bind(node.outputs, results)
+        if isinstance(made, Decoded) and all(name in self.fixed or name in self.decoded for name in node.reads):
+            self.decoded[node.outputs[0]] = made
+        else:
+            self._bind(node.outputs, results)
 
     def _shallow(self, result: Tensor, operands: Sequence[Tensor | None]) -> Tensor:
         if not isinstance(result, View) or result in self.depths:
@@ -184,6 +195,8 @@ class _Walk:
             and math.prod(map(int, self._constant(node.inputs[-1]))) > _LARGEST_FOLD
         ):
             return False
+        if _unpacks(node, [self._constant(name) for name in node.reads]):
+            return False
         record = record_of(node)
         if record is None or record.random is None:
             return True
@@ -192,6 +205,8 @@ class _Walk:
     def _tensor(self, name: str) -> Tensor:
         if name in self.computed:
             return self.computed[name]
+        if name in self.decoded and name not in self.values:
+            return self.leaves.setdefault(name, self.decoded[name])
         if name not in self.leaves:
             value = self.values[name] if name in self.values else self._constant(name)
             if not isinstance(value, np.ndarray):
@@ -208,6 +223,20 @@ class _Walk:
         if not isinstance(tensor, Input):
             raise _NotYetKnownError
         return self.assumed.setdefault(tensor.name, np.array(self.values[tensor.name]))
+
+
+def _unpacks(node: Node, operands: Sequence[Value]) -> bool:
+    """Whether folding would widen many weights that a kernel can decode as it reads them."""
+    if node.op not in ("Cast", "DequantizeLinear") or operands[0].size < _LEAST_PACKED:
+        return False
+    try:
+        for operand in operands:
+            kind_of(operand.dtype)
+    except UnsupportedError:
+        return False
+    if node.op == "Cast":
+        return widens(operands[0].dtype, np.dtype(tensor_dtype_to_np_dtype(node.attrs["to"])))
+    return bool(operands[0].dtype.itemsize < 4)
 
 
 def _claim(results: Sequence[Tensor], label: str) -> None:

@@ -88,8 +88,8 @@ class _Weights:
     files: list[bytearray] = field(default_factory=list)
     _ranges: dict[bytes, Range] = field(default_factory=dict)
 
-    def place(self, value: Array, nbytes: int, subject: str) -> Range:
-        data = _bytes_of(value, subject).ljust(nbytes, b"\0")
+    def place(self, value: Array, nbytes: int) -> Range:
+        data = value.tobytes().ljust(nbytes, b"\0")
         digest = hashlib.sha256(data).digest()
         if digest not in self._ranges:
             number = next((n for n, file in enumerate(self.files) if len(file) + nbytes <= _FILE_BYTES), None)
@@ -111,9 +111,7 @@ def _encode(plan: Plan, weights: _Weights) -> Json:
         return "working", len(working) - 1, 0, nbytes
 
     ranges = {
-        number: allocate(buffer.nbytes)
-        if buffer.contents is None
-        else weights.place(buffer.contents, buffer.nbytes, naming([buffer.node]))
+        number: allocate(buffer.nbytes) if buffer.contents is None else weights.place(buffer.data(), buffer.nbytes)
         for number, buffer in enumerate(plan.buffers)
     }
     ranges[FAULTS] = allocate(_WORD)
@@ -122,7 +120,7 @@ def _encode(plan: Plan, weights: _Weights) -> Json:
         if binding.buffer != SIZES:
             return ranges[binding.buffer]
         vectors = -(-len(dispatch.sizes) // 4)
-        return weights.place(np.array(dispatch.sizes, np.uint32), vectors * 4 * _WORD, naming(dispatch.nodes))
+        return weights.place(np.array(dispatch.sizes, np.uint32), vectors * 4 * _WORD)
 
     kernels: dict[str, Json] = {}
     numbers: dict[str, int] = {}

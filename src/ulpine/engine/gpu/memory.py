@@ -7,14 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakSet, WeakValueDictionary, finalize
 
-import numpy as np
-
 from ulpine.engine.gpu import native
 from ulpine.engine.gpu.device import Device, blaming, require_unforked
 from ulpine.engine.gpu.native import Handle
-from ulpine.engine.plan import ALIGNMENT, PADDING, Buffer, fill, naming
+from ulpine.engine.plan import ALIGNMENT, PADDING, Buffer, naming
 from ulpine.errors import BackendError
-from ulpine.numerics.formats import Array
 
 WORKING = "STORAGE|COPY_SRC|COPY_DST"
 # wgpu takes memory from the driver in blocks: first 128 MiB for the device and 64 MiB for staging, then 256 MiB.
@@ -132,7 +129,7 @@ def _allocate(device: Device, arena: Sequence[Resident]) -> None:
 
 def _write(device: Device, residents: Sequence[Resident]) -> None:
     staged = 0
-    for resident, data in zip(residents, device.workers.map(_bytes_of, residents), strict=True):
+    for resident, data in zip(residents, device.workers.map(lambda r: r.source.data(), residents), strict=True):
         with blaming(f"{naming([resident.source.node])}: its weights could not be stored"):
             for start in range(0, data.size, _STAGED):
                 piece = data[start : start + _STAGED]
@@ -148,13 +145,3 @@ def _flush(device: Device) -> None:
     with device.using("the weights could not be stored"):
         native.submit(device.handle, native.record(device.handle))
         native.map_all(device.handle)
-
-
-def _bytes_of(resident: Resident) -> Array:
-    value, stored = resident.source.contents, resident.source.stored
-    assert value is not None and stored is not None
-    if value.dtype == stored and value.flags.c_contiguous and value.nbytes % 4 == 0:
-        return value.reshape(-1).view(np.uint8)
-    data = np.zeros(resident.source.nbytes, np.uint8)
-    fill(data, value, stored, naming([resident.source.node]))
-    return data

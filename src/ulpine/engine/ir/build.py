@@ -16,6 +16,7 @@ from ulpine.engine.ir.tensor import (
     FLOAT,
     Constant,
     Contraction,
+    Decoded,
     Element,
     Map,
     Reduction,
@@ -85,6 +86,31 @@ def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     back = [list(order).index(axis) for axis in range(x.rank)]
     return view([x.shape[axis] for axis in order], x.dtype, lambda point: x.at(tuple([point[axis] for axis in back])))
+
+
+def packed(x: Tensor, order: Sequence[int]) -> Tensor:
+    """A transposition. Weights are stored in the new order, so that a kernel reads them in sequence."""
+    if isinstance(x, Decoded):
+        return x.transposed(order)
+    return constant(x.value.transpose(order)) if isinstance(x, Constant) else transpose(x, order)
+
+
+def decoded(formula: Callable[..., Scalar], dtype: DType, parts: Sequence[Array], block: Shape) -> Tensor:
+    """`formula` of some codes and their parameters. Along each axis, those have one entry, or one for each `block`."""
+    codes, *parameters = map(constant, parts)
+
+    def of_block(parameter: Tensor, point: Point) -> Scalar:
+        places = zip(point, block, parameter.shape, strict=True)
+        return parameter.at(tuple([ZERO if size == 1 else i // step for i, step, size in places]))
+
+    def element(point: Point) -> Scalar:
+        value = formula(codes.at(point), *(of_block(parameter, point) for parameter in parameters))
+        return functions.opaque(functions.rounded(value, dtype))
+
+    def transposed(order: Sequence[int]) -> Tensor:
+        return decoded(formula, dtype, [part.transpose(order) for part in parts], tuple(block[axis] for axis in order))
+
+    return Decoded(codes.shape, dtype, element, transposed)
 
 
 def reshape(x: Tensor, shape: Iterable[int]) -> Tensor:

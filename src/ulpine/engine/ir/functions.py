@@ -8,9 +8,10 @@ from __future__ import annotations
 from functools import cache
 
 import ml_dtypes
+import numpy as np
 
 from ulpine.engine.ir.scalar import Function, Operand, Scalar, apply, where
-from ulpine.engine.ir.types import Kind
+from ulpine.engine.ir.types import Kind, kind_of
 from ulpine.numerics.formats import DType, format_of
 
 
@@ -99,6 +100,7 @@ _to_bfloat16 = Function(
     return select(bitcast<f32>((bits + 0x7fffu + ((bits >> 16u) & 1u)) & 0xffff0000u), x, {nan_test("x")});
     """,
 )
+_from_float16 = Function("from_float16", "code", "return unpack2x16float(code).x;", "f32")
 _wrap = Function("wrap", "x bits", "return extractBits(x, 0u, u32(bits));")
 
 
@@ -180,6 +182,35 @@ def rounded(x: Scalar, dtype: DType) -> Scalar:
 def wrapped(x: Scalar, dtype: DType) -> Scalar:
     """An integer as `dtype` would hold it."""
     return _wrap(x, ml_dtypes.iinfo(dtype).bits) if x.kind in ("i32", "u32") and dtype.itemsize < 4 else x
+
+
+@cache
+def _from_float8(dtype: DType) -> Function:
+    """Also for float4."""
+    facts = ml_dtypes.finfo(dtype)
+    sign, values = 1 << (facts.bits - 1), np.arange(1 << facts.bits, dtype=np.uint8).view(dtype).astype(np.float32)
+    lines = [
+        f"let size = code & {sign - 1}u;",
+        f"var bits = (size << {23 - facts.nmant}u) + {(126 + facts.minexp) << 23}u;",
+        f"bits = select(bits, bitcast<u32>(f32(size) * {float(values[1])}f), size < {1 << facts.nmant}u);",
+        f"bits |= (code & {sign}u) << {32 - facts.bits}u;",
+        *(
+            f"bits = select(bits, {values[code].view(np.uint32):#x}u, code == {code}u);"
+            for code in np.flatnonzero(~np.isfinite(values))
+        ),
+        "return bitcast<f32>(bits);",
+    ]
+    return Function(f"from_{dtype.name}", "code", "\n".join(lines), "f32")
+
+
+def unpacked(code: Scalar, dtype: DType) -> Scalar:
+    """The number of a type narrower than 32 bits whose bits are the lowest of a u32. The others are zero."""
+    kind = kind_of(dtype)
+    if kind != "f32":
+        return wrapped(code.reinterpreted(kind), dtype) if kind == "i32" else converted(code, kind)
+    if dtype.itemsize == 1:
+        return _from_float8(dtype)(code)
+    return _from_float16(code) if dtype.name == "float16" else apply("{} << {}", code, 16).reinterpreted("f32")
 
 
 def converted(x: Scalar, kind: Kind) -> Scalar:

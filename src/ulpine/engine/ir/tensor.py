@@ -111,6 +111,13 @@ class Reshaped(View):
 
 
 @dataclass(eq=False)
+class Decoded(View):
+    """Weights that stay in a narrow type on the GPU, and are widened or dequantised as they are read."""
+
+    transposed: Callable[[Sequence[int]], Tensor]  # the same weights, stored in another order of axes
+
+
+@dataclass(eq=False)
 class Map(Tensor):
     """Each element is a formula of its position. Fusion decides in which kernel, and whether it is stored."""
 

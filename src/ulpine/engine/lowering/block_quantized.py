@@ -7,19 +7,20 @@ import operator
 import numpy as np
 
 from ulpine.engine.ir import build
+from ulpine.engine.ir.build import packed
 from ulpine.engine.ir.index import ZERO, Point, lookup
 from ulpine.engine.ir.scalar import Literal, Scalar, apply, position, where
 from ulpine.engine.ir.tensor import FLOAT, Constant, Tensor
 from ulpine.engine.ir.types import INT32, UINT32, UnsupportedError
 from ulpine.engine.lowering.elementwise import as_type
 from ulpine.engine.lowering.movement import replaced
-from ulpine.engine.lowering.products import matmul, packed
+from ulpine.engine.lowering.products import matmul
 from ulpine.engine.lowering.rule import MICROSOFT, Op, rule
 from ulpine.ops.arguments import axis_of
 
 
 def _words(x: Tensor) -> Tensor:
-    """Bytes in fours along the last axis, where that needs no copy: each element takes 32 bits on the GPU anyway."""
+    """Bytes in fours along the last axis, where that needs no copy. One read then gives a thread many codes."""
     if isinstance(x, Constant) and x.value.flags.c_contiguous and x.shape[-1] % 4 == 0:
         return build.constant(x.value.view(UINT32))
     return x

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ulpine.engine.ir import functions as fn
-from ulpine.engine.ir.build import pointwise
+from ulpine.engine.ir.build import decoded, pointwise
 from ulpine.engine.ir.scalar import Scalar
-from ulpine.engine.ir.tensor import Tensor
+from ulpine.engine.ir.tensor import Constant, Tensor
 from ulpine.engine.ir.types import UnsupportedError, kind_of
 from ulpine.engine.lowering.rule import Op, rule
 from ulpine.numerics.formats import DType
@@ -26,9 +26,16 @@ def cast_to(x: Tensor, dtype: DType, saturate: bool = True) -> Tensor:
     return x if dtype == x.dtype else pointwise(lambda value: narrowed(value, dtype, saturate), x, dtype=dtype)
 
 
+def widens(narrow: DType, wide: DType) -> bool:
+    """Whether `wide` is a float that takes more room, and holds every value of `narrow` exactly."""
+    return wide.name in ("float32", "float16", "bfloat16") and narrow.itemsize < wide.itemsize
+
+
 @rule("Cast", "CastLike")
 def cast(op: Op) -> Tensor:
     dtype = op.dtype("to") if op.node.op == "Cast" else op[1].dtype
+    if isinstance(op[0], Constant) and op[0].size and widens(op[0].dtype, dtype):
+        return decoded(lambda value: fn.converted(value, "f32"), dtype, [op[0].value], (1,) * op[0].rank)
     return cast_to(op[0], dtype, bool(op.attr("saturate", 1)))
 
 

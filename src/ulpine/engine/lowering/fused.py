@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulpine.engine.ir import build
-from ulpine.engine.ir.build import pointwise
+from ulpine.engine.ir.build import packed, pointwise
 from ulpine.engine.ir.tensor import FLOAT, Tensor
 from ulpine.engine.ir.types import INT32
 from ulpine.engine.lowering.activations import gelu, named
 from ulpine.engine.lowering.elementwise import as_type, combined
 from ulpine.engine.lowering.gathers import rows_at
 from ulpine.engine.lowering.norms import group_normalised, scaled, standardised
-from ulpine.engine.lowering.products import along_channels, conv, gemm, matmul, packed
+from ulpine.engine.lowering.products import along_channels, conv, gemm, matmul
 from ulpine.engine.lowering.reductions import mapped
 from ulpine.engine.lowering.rule import MICROSOFT, Op, rule
 

@@ -72,7 +72,7 @@ def transpose(op: Op) -> Tensor:
     order = op.attr("perm") or range(op[0].rank)[::-1]
     if sorted(order) != list(range(op[0].rank)):
         raise ValueError(f"{order} is not an order of {op[0].rank} axes")
-    return build.transpose(op[0], order)
+    return build.packed(op[0], order)
 
 
 @rule("DepthToSpace")

@@ -8,19 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulpine.engine.ir import build
+from ulpine.engine.ir.build import packed
 from ulpine.engine.ir.index import Point, unravel
 from ulpine.engine.ir.scalar import Scalar
-from ulpine.engine.ir.tensor import Constant, Tensor
+from ulpine.engine.ir.tensor import Tensor
 from ulpine.engine.lowering.rule import Op, rule
 from ulpine.numerics.formats import DType
 from ulpine.ops.sliding import Axis, sliding_axes
 
 _UNROLLED_TAPS = 49  # a depthwise filter up to this size is written out as one formula
-
-
-def packed(x: Tensor, order: Sequence[int]) -> Tensor:
-    """A transposition. Weights are stored in the new order, so that a kernel reads them in sequence."""
-    return build.constant(x.value.transpose(order)) if isinstance(x, Constant) else build.transpose(x, order)
 
 
 def matmul(a: Tensor, b: Tensor, dtype: DType) -> Tensor:

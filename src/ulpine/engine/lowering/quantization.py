@@ -11,7 +11,7 @@ from ulpine.engine.ir import functions as fn
 from ulpine.engine.ir.build import fold, pointwise
 from ulpine.engine.ir.index import Point
 from ulpine.engine.ir.scalar import Literal, Scalar, where
-from ulpine.engine.ir.tensor import FLOAT, Tensor
+from ulpine.engine.ir.tensor import FLOAT, Constant, Tensor
 from ulpine.engine.ir.types import INT32, Kind, kind_of
 from ulpine.engine.lowering.casts import narrowed
 from ulpine.engine.lowering.products import along_channels, convolve, matmul
@@ -73,7 +73,19 @@ def dequantize_linear(op: Op) -> Tensor:
         kind: Kind = "i32" if x.kind != "f32" and op[0].dtype.itemsize < 4 else "f32"
         return (x.to(kind) - zero.to(kind)).to("f32") * scale
 
-    return pointwise(formula, op[0], _laid_out(op, 1), _laid_out(op, 2), dtype=op.dtype("output_dtype", op[1].dtype))
+    dtype, parameters = op.dtype("output_dtype", op[1].dtype), [_laid_out(op, 1), _laid_out(op, 2)]
+    if not op[0].size or not all(isinstance(operand, Constant) for operand in op.tensors):
+        return pointwise(formula, op[0], *parameters, dtype=dtype)
+    codes, *given = map(op.contents, op.tensors)
+    axis, block = op.attr("axis", 1 if codes.ndim > 1 else 0) % max(codes.ndim, 1), op.attr("block_size")
+    # A parameter for blocks has the codes' rank already. `_laid_out` has checked every shape.
+    shapes = [[*[1] * (codes.ndim - spread.rank), *spread.shape] for spread in parameters]
+    parts = [
+        part if block and part.size > 1 else part.reshape(shape)
+        for part, shape in zip([*given, np.zeros((), codes.dtype)], shapes, strict=False)
+    ]
+    steps = tuple(block if block and other == axis else 1 for other in range(codes.ndim))
+    return build.decoded(formula, dtype, [codes, *parts], steps)
 
 
 @rule("DynamicQuantizeLinear")

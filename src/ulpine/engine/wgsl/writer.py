@@ -32,7 +32,7 @@ from ulpine.engine.ir.scalar import (
 )
 from ulpine.engine.ir.tensor import Constant, Map, Tensor
 from ulpine.engine.ir.types import Kind, UnsupportedError
-from ulpine.engine.plan import PADDING, TOO_LARGE, Target, stored_as
+from ulpine.engine.plan import PADDING, TOO_LARGE, Target, packed_bits, stored_as
 from ulpine.engine.wgsl import numbers
 from ulpine.engine.wgsl.code import Code, Value
 from ulpine.engine.wgsl.memory import Slot
@@ -285,7 +285,8 @@ class Writer(Code):
     def slot(self, tensor: Tensor, writable: bool = False) -> Slot:
         if tensor not in self._slots:
             name = f"{'out' if writable else 'in'}{len(self._slots)}"
-            self._slots[tensor] = Slot(tensor, name, self.type_of(tensor.kind), writable)
+            bits = packed_bits(tensor.dtype, self.setting.target) if isinstance(tensor, Constant) else 0
+            self._slots[tensor] = Slot(tensor, name, "u32" if bits else self.type_of(tensor.kind), writable, bits)
         return self._slots[tensor]
 
     def _read_pieces(self, tensor: Constant, address: Index) -> Value:
@@ -304,12 +305,17 @@ class Writer(Code):
             start += piece.size
         return self.value(chosen)
 
-    def _capacity(self, tensor: Tensor) -> int:
+    def _capacity(self, tensor: Constant) -> int:
         target = self.setting.target
-        return (target.binding_bytes - PADDING) // stored_as(tensor.dtype, target).itemsize
+        bits = packed_bits(tensor.dtype, target) or 8 * stored_as(tensor.dtype, target).itemsize
+        return (target.binding_bytes - PADDING) * 8 // bits
 
     def read(self, tensor: Tensor, address: Index) -> Value:
         slot = self.slot(tensor)
+        found = self._fetch(slot, address)
+        return self.value(functions.unpacked(Named("u32", *found), tensor.dtype)) if slot.bits else found
+
+    def _fetch(self, slot: Slot, address: Index) -> Value:
         bind = self.snapshot if slot.writable else self.let
         if is_quad(address):
             return bind(f"{slot.accessor('read4')}({self.index(address // 4).text})", True)

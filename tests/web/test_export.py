@@ -30,15 +30,15 @@ def test_the_player_is_small():
 
 
 def test_the_command_exports_the_shape_asked_for_and_hides_where_the_model_lay(tmp_path):
-    (tmp_path / "private").mkdir()
-    onnx.save(dense(), tmp_path / "private" / "m.onnx")
-    line = ["export-web", str(tmp_path / "private" / "m.onnx"), str(tmp_path / "new" / "site"), "--shape", "n=3"]
+    (tmp_path / "secret").mkdir()
+    onnx.save(dense(), tmp_path / "secret" / "m.onnx")
+    line = ["export-web", str(tmp_path / "secret" / "m.onnx"), str(tmp_path / "new" / "site"), "--shape", "n=3"]
     result = CliRunner().invoke(app, line)
     assert result.exit_code == 0, result.output
     assert "x float32[3, 16]" in result.output
     manifest = document(tmp_path / "new" / "site", "model.json")
     assert (manifest["format"], manifest["name"], manifest["outputs"][0]["shape"]) == (1, "m.onnx", [3, 8])
-    assert not any(b"private" in data for data in contents(tmp_path / "new" / "site").values())
+    assert not any(b"secret" in data for data in contents(tmp_path / "new" / "site").values())
 
 
 def test_both_kinds_of_kernels_share_one_copy_of_the_weights(tmp_path):

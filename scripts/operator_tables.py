@@ -27,7 +27,9 @@ def native_operators():
     families = defaultdict(lambda: defaultdict(list))
     domains = sorted({record.domain for record in records().values()})
     for record in records().values():
-        families[record.reference.__module__.rpartition(".")[2]][record.domain].append(record.op)
+        families[record.reference.__module__.removeprefix("ulpine.ops.").replace(".", "/")][record.domain].append(
+            record.op
+        )
     heads = ("File in `ops/`", *(domain or "ONNX" for domain in domains))
     rows = [(f"`{family}.py`", *(names(ops[domain]) for domain in domains)) for family, ops in sorted(families.items())]
     return f"{len(records())} operators have a record.\n\n" + table(heads, rows)

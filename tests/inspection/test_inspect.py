@@ -22,7 +22,7 @@ def command(*words):
 def inspected():
     proto = model(
         """g (float[n,2,2] x, seq(float) s) => (float[n] y) {
-            a = MatMul(x, w)  b = Mish(a)  c = Mish(b)  d = Det(c)  e = example.Mystery(d)  y = Binarizer(e)
+            a = MatMul(x, w)  b = Mish(a)  c = Mish(b)  d = Det(c)  e = example.Mystery(d)  y = CastMap(e)
         }""",
         w=normal(2, 2),
     )
@@ -43,15 +43,15 @@ def test_a_model_is_described(inspected):
 def test_each_backend_says_which_operators_it_lacks(inspected):
     lacking = {on: [use.name for use in inspected.operators if not use.supported[on]] for on in inspected.backends}
     assert lacking["onnxruntime"] == ["example.Mystery"]
-    assert lacking["openvino"] == ["Det", "example.Mystery", "ai.onnx.ml.Binarizer"]
-    assert lacking["torch"] == ["example.Mystery", "ai.onnx.ml.Binarizer"]
+    assert lacking["openvino"] == ["Det", "example.Mystery", "ai.onnx.ml.CastMap"]
+    assert lacking["torch"] == ["example.Mystery", "ai.onnx.ml.CastMap"]
     assert "example.Mystery" in lacking["wgpu"]
     assert "MatMul" not in lacking["wgpu"]
     text = inspected.text(width=200)
     assert "onnxruntime lacks example.Mystery\n" in text
-    assert "wgpu lacks example.Mystery, and runs Det, ai.onnx.ml.Binarizer on the CPU\n" in text
+    assert "wgpu lacks example.Mystery, and runs Det, ai.onnx.ml.CastMap on the CPU\n" in text
     assert "cannot recompute example.Mystery" in text
-    assert "recomputes ai.onnx.ml.Binarizer by ONNX's own code" in text
+    assert "recomputes ai.onnx.ml.CastMap by ONNX's own code" in text
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "checkpoint.bin"])

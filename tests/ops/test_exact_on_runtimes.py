@@ -19,6 +19,8 @@ def is_known_fault(runtime, node, feed):
     """Each of these is shown below without the records."""
     if runtime == "onnxruntime":
         return node.op == "Bernoulli"
+    if node.op == "Normalizer":
+        return node.attrs["norm"] == "MAX"
     if node.op == "BitShift":
         return node.attrs["direction"] == "LEFT" and feed["x0"].dtype == np.uint8
     return node.op in (*TRUNCATING, "RandomNormal", "RandomNormalLike", "DynamicQuantizeMatMul")
@@ -42,6 +44,12 @@ def test_healthy_runtimes_are_within_the_allowance(name, runtime):
 
 def test_onnxruntime_inverts_bernoulli():
     assert on_onnxruntime(*single("Bernoulli", np.zeros(100, np.float32)))[0].mean() > 0.9
+
+
+def test_openvino_normalises_by_the_largest_magnitude():
+    model = single("Normalizer", np.float32([[-4, 2]]), domain="ai.onnx.ml")
+    assert on_onnxruntime(*model)[0].tolist() == [[-2, 1]]
+    assert on_openvino(*model)[0].tolist() == [[-1, 0.5]]
 
 
 def test_openvino_saturates_a_left_shift():

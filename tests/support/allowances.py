@@ -98,6 +98,9 @@ def score(graph, feed, outputs, **arithmetic):
     """The worst error of any element of `outputs`, as a share of its allowance."""
     call, found = call_in(graph, feed), 0.0
     for got, result in zip(outputs, compute(call), strict=True):
+        if isinstance(got, list):  # of maps, which only ZipMap makes
+            found = max(found, 0 if got == result.value else np.inf)
+            continue
         if got.shape != result.value.shape:
             return np.inf
         if result.choose:

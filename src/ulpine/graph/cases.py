@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import helper, numpy_helper
 
+from ulpine.graph.cut import port_of
 from ulpine.graph.evaluate import declared_step, evaluate
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.proto import from_proto
@@ -25,7 +26,7 @@ def case_graphs(record: Record, seed: int | np.random.Generator) -> Iterator[tup
         outputs = [f"y{index}" for index in range(case.outputs)]
         attrs = {k: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for k, v in case.attrs.items()}
         node = helper.make_node(record.op, names, outputs, record.op, domain=record.domain, **attrs)
-        opsets = [helper.make_opsetid(*entry) for entry in {record.domain: 1, "": case.opset}.items()]
+        opsets = [helper.make_opsetid(*entry) for entry in {record.domain: case.domain_opset, "": case.opset}.items()]
         bare = helper.make_model(helper.make_graph([node], "case", [], []), opset_imports=opsets)
         graph = replace(
             from_proto(bare),
@@ -36,4 +37,4 @@ def case_graphs(record: Record, seed: int | np.random.Generator) -> Iterator[tup
             name=record.op,
         )
         results = evaluate(graph, feed, declared_step)
-        yield replace(graph, outputs=tuple(Port(name, value.dtype) for name, value in results.items())), feed
+        yield replace(graph, outputs=tuple(replace(port_of(*item), shape=None) for item in results.items())), feed

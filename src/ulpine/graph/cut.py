@@ -31,7 +31,7 @@ class Piece:
         """The same nodes on other values, perhaps of other shapes. A weight stays a weight."""
         feed = {name: changed.get(name, value) for name, value in self.feed.items()}
         weights = {name: changed.get(name, value) for name, value in self.graph.weights.items()}
-        inputs = tuple(_port(name, value) for name, value in feed.items())
+        inputs = tuple(port_of(name, value) for name, value in feed.items())
         outputs = tuple(replace(port, shape=None) for port in self.graph.outputs)
         return Piece(replace(self.graph, inputs=inputs, outputs=outputs, weights=weights, source=None), feed)
 
@@ -66,7 +66,7 @@ def cut(graph: Graph, nodes: Collection[Node], values: Mapping[str, Typed], stat
         if name in final or name not in graph.consumers or not members.issuperset(graph.consumers[name])
     ]
     outputs = tuple(Port(name, values[name][1]) if _is_tensor(values.get(name)) else Port(name) for name in needed)
-    inputs = tuple(_port(name, value) for name, value in feed.items())
+    inputs = tuple(port_of(name, value) for name, value in feed.items())
     return Piece(replace(graph, nodes=ordered, inputs=inputs, outputs=outputs, weights=weights, source=None), feed)
 
 
@@ -123,8 +123,18 @@ def _is_tensor(value: Typed | None) -> bool:
     return value is not None and isinstance(value[0], np.ndarray)
 
 
-def _port(name: str, value: Value) -> Port:
+def port_of(name: str, value: Value) -> Port:
+    """An input or output that can carry this value."""
+    return Port.like(name, value) if isinstance(value, np.ndarray) else Port(name, container=_type_of(value))
+
+
+def _type_of(value: Value) -> onnx.TypeProto:
+    helper = onnx.helper
     if isinstance(value, np.ndarray):
-        return Port.like(name, value)
-    element = onnx.helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else onnx.TensorProto.FLOAT
-    return Port(name, container=onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(element, None)))
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), None)
+    if not isinstance(value, dict):
+        return helper.make_sequence_type_proto(_type_of(value[0] if value else np.zeros(0, np.float32)))
+    codes = {str: onnx.TensorProto.STRING, int: onnx.TensorProto.INT64}
+    key, item = next(iter(value.items()), (0, 0.0))
+    key_code, item_code = (codes.get(type(x), onnx.TensorProto.FLOAT) for x in (key, item))
+    return helper.make_map_type_proto(key_code, helper.make_tensor_type_proto(item_code, None))

@@ -25,6 +25,8 @@ Step: TypeAlias = Callable[[Call], Sequence[Typed]]
 def typed(value: Value) -> Typed:
     """A value that is held in its declared type."""
     element = value[0] if isinstance(value, list) and value else value
+    if isinstance(element, dict) and all(isinstance(item, float) for item in element.values()):
+        return value, np.dtype(np.float32)  # the one float type of the maps that operators make
     return value, element.dtype if isinstance(element, np.ndarray) else None
 
 
@@ -32,6 +34,8 @@ def stored(value: Value, dtype: DType | None) -> Value:
     """The value rounded to its declared type."""
     if isinstance(value, list):
         return [stored(element, dtype) for element in value]
+    if isinstance(value, dict) and dtype is not None:
+        return dict(zip(value, stored(np.array(list(value.values())), dtype).tolist(), strict=True))
     if not isinstance(value, np.ndarray) or dtype is None:
         return value
     with np.errstate(over="ignore", invalid="ignore"):

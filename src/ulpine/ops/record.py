@@ -12,7 +12,8 @@ from ulpine.numerics.formats import Array, DType, format_of, is_float, widen
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.node import Node
 
-# A tensor, a sequence of tensors, or None for an omitted input or an empty optional.
+# A tensor, a map (a dict of Python numbers), a sequence (a list) of either, or None for an omitted input or an empty
+# optional.
 Value: TypeAlias = Any
 # For each input, a bound on each element's error; None where the input is exact.
 Errors: TypeAlias = Sequence[Array | None]
@@ -113,6 +114,7 @@ class Case:
     constant: tuple[int, ...] = ()
     outputs: int = 1
     opset: int = 21
+    domain_opset: int = 1  # of the record's own domain, if that is not the standard one
 
 
 Reference: TypeAlias = Callable[[Call], Result | Sequence[Result]]

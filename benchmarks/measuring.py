@@ -51,7 +51,8 @@ def measure(commands: Sequence[Command], runs: int, exits: Collection[int] = (0,
 
 def run(command: Command, folder: Path, exits: Collection[int] = (0,)) -> Cost:
     """Runs the command in the folder, and raises if it ends with a code that is not among `exits`."""
-    environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+    paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(paths)}
     with tempfile.TemporaryFile("w+", encoding="utf-8") as log:
         start, cpu_start, ended = time.perf_counter(), _cpu_of_children(), threading.Event()
         process = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log)

@@ -84,6 +84,8 @@ def _python(arguments):
             return _pip(rest)
         assert find_spec(module), module
         script = Path(find_spec(module).origin)
+        if script.name == "__init__.py":
+            script = script.with_name("__main__.py")
     else:
         script, rest = ROOT / arguments[0], arguments[1:]
     source = script.read_text(encoding="utf-8")

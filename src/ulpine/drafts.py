@@ -27,7 +27,7 @@ def drafts_in(folder: Path) -> Iterator[Path]:
         shutil.rmtree(drafts, ignore_errors=True)
 
 
-def write_folder(out: Path, stem: str, fill: Callable[[Path], None]) -> Path:
+def write_folder(out: Path, stem: str, fill: Callable[[Path], object]) -> Path:
     """A new folder under `out`, named after `stem`, which never replaces an earlier one."""
     out.mkdir(parents=True, exist_ok=True)
     with drafts_in(out) as draft:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.backends.support import ENDLESS, EXAMPLE, RELU, X, assert_same, ended, eventually, program
-from tests.support.graphs import normal
+from tests.support.graphs import graph, normal
 from ulpine.backends import Feed, default_specs
 from ulpine.backends.endings import ending
 from ulpine.errors import BackendError
@@ -211,3 +211,10 @@ def test_an_earlier_feed_that_fails_is_left_out(sabotage, opened, statement):
 
 def test_a_command_runs_no_earlier_feeds(opened):
     assert opened(EXAMPLE).run(RELU, Feed({"x": X}, [{"x": -X}])).earlier == 0
+
+
+def test_a_runtime_may_keep_to_the_first_shape_that_it_ran(sabotage, opened):
+    sabotage(before_each_run('assert self.__dict__.setdefault("shape", feed["x"].shape) == feed["x"].shape'))
+    backend, relu = opened("onnxruntime"), graph("g (float[n] x) => (float[n] y) { y = Relu(x) }")
+    assert backend.run(relu, Feed({"x": X}, [{"x": X[:2]}, {"x": 2 * X}])).earlier == 1
+    assert backend.run(relu, Feed({"x": X}, [{"x": X[:2]}])).earlier == 0

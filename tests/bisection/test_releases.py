@@ -6,21 +6,24 @@ import ulpine
 from tests.backends.support import RELU, X, program
 from tests.support.graphs import graph, model
 from ulpine.bisection.trial import CRASH, gather
-from ulpine.graph.cut import Piece
+from ulpine.graph.samples import Sample
 from ulpine.judge.options import Options
+from ulpine.targets.onnx.course import Course
+
+
+def course_of(network):
+    return Course(network, [Sample("", {"x": X})], None, Options())
 
 
 def test_a_release_that_is_too_old_or_does_not_exist_is_an_obstacle():
-    recent = Piece(graph("g (float[3] x) => (float[3] y) { y = Relu(x) }", opset=24), {"x": X})
-    assert gather("onnxruntime@1.19.2", recent, Options(), None).obstacle.startswith(
-        "it cannot load or run the model: "
-    )
-    assert "cannot be installed" in gather("onnxruntime@1.19.99", recent, Options(), None).obstacle
+    recent = course_of(graph("g (float[3] x) => (float[3] y) { y = Relu(x) }", opset=24))
+    assert gather("onnxruntime@1.19.2", recent, None).obstacle.startswith("it cannot load or run the model: ")
+    assert "cannot be installed" in gather("onnxruntime@1.19.99", recent, None).obstacle
 
 
 def test_a_hang_is_a_fault_to_trace(tmp_path):
     sleeper = program(tmp_path, "import time; time.sleep(600)")
-    assert [finding.kind for finding in gather(sleeper, Piece(RELU, {"x": X}), Options(), 0.5).findings] == [CRASH]
+    assert [finding.kind for finding in gather(sleeper, course_of(RELU), 0.5).findings] == [CRASH]
 
 
 @pytest.mark.parametrize(

@@ -225,7 +225,7 @@ def test_which_files_are_models():
         ("zoo --jobs 0", "at least one"),
         ("zoo --inputs missing.npz", "no file missing.npz"),
         ("zoo --inputs zoo/good.onnx", "not a kind of tensor file"),
-        ("zoo --expected empty", "has no output_0.pb"),
+        ("zoo --expected empty", "holds no tensor files"),
         ("zoo --shape x=large", "'large' is not a shape"),
         ("zoo --scheduler=", "address is empty"),
         ("zoo --html report --markdown report", "the same place"),

@@ -44,6 +44,17 @@ def listed(value: Any) -> list[Any]:
     return list(value) if is_several else [value]
 
 
+def sample_entries(inputs: Any, samples: Any, expected: Any = None) -> tuple[list[Any], list[Any]]:
+    """The inputs and the expected outputs, each as a list of samples. In `inputs`, a list is one sample's tensors."""
+    if samples is None:
+        return [] if inputs is None else [inputs], [] if expected is None else [expected]
+    if inputs is not None:
+        raise UsageError("Both `inputs` and `samples` are given; pass one of them.")
+    if not (entries := listed(samples)):
+        raise UsageError("`samples` is empty; give at least one, or leave it out to have inputs made.")
+    return entries, listed(expected)
+
+
 def backend_for(entry: str | Backend, timeout: float | None) -> AbstractContextManager[Backend]:
     """A spec is opened, and closed again. A backend of the caller's stays open."""
     if isinstance(entry, str) or not hasattr(entry, "identity"):

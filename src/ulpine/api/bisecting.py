@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from dataclasses import replace
 
 from packaging.version import InvalidVersion, Version
 
-from ulpine.api.arguments import progress_for, require_usable
+from ulpine.api.arguments import progress_for, require_usable, sample_entries
 from ulpine.backends import published_versions
 from ulpine.backends.adapters import adapter_for
 from ulpine.backends.spec import parse
 from ulpine.bisection.search import search
 from ulpine.bisection.trial import Evidence, gather
 from ulpine.errors import UsageError
-from ulpine.graph.cut import Piece
 from ulpine.graph.given import Given
-from ulpine.graph.inputs import make_feed
 from ulpine.graph.load import ModelSource, load_model
+from ulpine.graph.samples import samples_of
 from ulpine.graph.sizes import Shapes
 from ulpine.judge.options import Options, Progress
 from ulpine.report.bisection import Bisection
+from ulpine.targets.onnx.course import Course
 
 
 def bisect(
@@ -29,6 +31,7 @@ def bisect(
     good: str,
     bad: str,
     inputs: Given | None = None,
+    samples: Iterable[Given] | str | os.PathLike[str] | None = None,
     shapes: Shapes | None = None,
     seed: int = 0,
     timeout: float | None = None,
@@ -47,10 +50,10 @@ def bisect(
     adapter_for(replace(spec, version=good))
     require_usable(seed, timeout)
     graph = load_model(model)
-    piece = Piece(graph, make_feed(graph, inputs, shapes, seed)[0])
+    course = Course(graph, samples_of(*sample_entries(inputs, samples)), shapes, Options(seed=seed))
 
     def check(version: str) -> Evidence:
-        return gather(str(replace(spec, version=version)), piece, Options(seed=seed), timeout)
+        return gather(str(replace(spec, version=version)), course, timeout)
 
     def listing() -> list[str]:
         older, newer = sorted((good, bad), key=Version)

@@ -18,7 +18,7 @@ from ulpine.engine.ir.types import UnsupportedError
 from ulpine.errors import BackendError, NoReferenceError, UsageError
 from ulpine.graph.cut import Piece
 from ulpine.graph.evaluate import declared_step, evaluate, stored
-from ulpine.graph.given import Given
+from ulpine.graph.given import Given, overridden
 from ulpine.graph.inputs import make_feed
 from ulpine.graph.load import ModelSource, load_model
 from ulpine.graph.sizes import Shapes
@@ -65,7 +65,7 @@ def export_web(
     folder, progress = user_path(folder), progress_for(progress)
     require_room(folder, FIXED_NAMES)
     progress("loading the model", 0, 0)
-    graph = load_model(model)
+    graph = overridden(load_model(model), inputs)
     feed, phrases = make_feed(graph, inputs, shapes, seed)
     try:
         progress("compiling", 0, 0)

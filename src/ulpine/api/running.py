@@ -38,8 +38,9 @@ def profile_once(model: str, on: str, inputs: Path | None, shapes: Shapes) -> Ex
 
 
 def _prepare(model: str, inputs: Path | None, shapes: Shapes) -> tuple[Graph, dict[str, Value], tuple[str, ...]]:
+    from ulpine.graph.given import overridden
     from ulpine.graph.inputs import make_feed
     from ulpine.graph.load import load_model
 
-    graph = load_model(model)
+    graph = overridden(load_model(model), inputs)
     return graph, *make_feed(graph, inputs, shapes)

@@ -14,7 +14,7 @@ from ulpine.backends.endings import using_scratch
 from ulpine.backends.process import Scratch, Worker
 from ulpine.backends.protocol import Feed, Identity, Remedy, Run
 from ulpine.backends.results import labels_of
-from ulpine.errors import BackendError, UnsupportedError, UsageError
+from ulpine.errors import BackendError, CrashError, HangError, UnsupportedError, UsageError
 
 if TYPE_CHECKING:
     from ulpine.graph.model import Graph
@@ -53,19 +53,24 @@ class IsolatedBackend:
     def run(self, graph: Graph, feed: Mapping[str, Value], repeat: int = 1) -> Run:
         earlier = list(map(dict, feed.earlier)) if isinstance(feed, Feed) and self._adapter.keeps_state else []
         while True:
-            running = None  # the position of the earlier feed that is under way
+            running = None  # the position of the feed that is under way, once the model is built
             try:
                 with self._conversation():
                     self._ask(self._adapter.stage(graph, self._store), earlier, dict(feed), repeat)
-                    for position in [*range(len(earlier)), None] if earlier else ():
+                    for position in range(len(earlier) + 1) if earlier else ():
                         self._reply(self._timeout)
                         running = position
                     outputs = [self._reply(self._timeout) for _ in range(repeat)]
                     return Run(outputs, labels_of(graph, self._reply(self._timeout)), len(earlier))
-            except (BackendError, UsageError):
+            except (BackendError, UsageError) as error:
                 if running is None:
                     raise
-                del earlier[running]  # and build anew, since no runtime promises anything of a model after a failure
+                # A runtime may refuse any shapes but the first that it ran.
+                shapes = list(map(_shapes, [*earlier, feed]))
+                may_be_fixed = not isinstance(error, CrashError | HangError) and shapes[0] != shapes[running]
+                if not may_be_fixed and running == len(earlier):
+                    raise
+                del earlier[0 if may_be_fixed else running]  # no runtime promises anything after a failure: build anew
 
     def remedies(self) -> Sequence[Remedy]:
         return self._adapter.remedies()
@@ -142,3 +147,7 @@ class IsolatedBackend:
             except BaseException:
                 self._worker.kill()  # its late replies would be taken for those of the next request
                 raise
+
+
+def _shapes(feed: Mapping[str, Value]) -> dict[str, object]:
+    return {name: getattr(value, "shape", None) for name, value in feed.items()}

@@ -9,10 +9,8 @@ from typing import Literal, TypeAlias
 
 from ulpine.backends import open_backend
 from ulpine.errors import BackendError, CrashError, HangError, UsageError
-from ulpine.graph.cut import Piece
-from ulpine.judge.options import Options
 from ulpine.judge.results import Finding, gravest
-from ulpine.targets.onnx.examine import examine
+from ulpine.targets.onnx.course import Course
 
 Standing: TypeAlias = Literal["good", "bad", "skipped"]
 CRASH = "crash"  # the kind of finding that stands for a crash or a hang
@@ -37,7 +35,7 @@ class Trial:
     reason: str
 
 
-def gather(spec: str, model: Piece, options: Options, timeout: float | None) -> Evidence:
+def gather(spec: str, course: Course, timeout: float | None) -> Evidence:
     try:
         backend = open_backend(spec, timeout=timeout)
     except UsageError as error:
@@ -48,12 +46,12 @@ def gather(spec: str, model: Piece, options: Options, timeout: float | None) -> 
         except (BackendError, UsageError) as error:
             return Evidence(obstacle=f"it does not start: {_first_line(error)}")
         try:
-            backend.run(model.graph, model.feed)
+            backend.run(course.main.graph, course.main.feed)
         except (CrashError, HangError) as error:
             return Evidence((Finding("undecided", CRASH, (), _first_line(error)),))
         except BackendError as error:
             return Evidence(obstacle=f"it cannot load or run the model: {_first_line(error)}")
-        (result,) = examine(model.graph, model.feed, [backend], options)
+        (result,) = course.judge([backend])
     return Evidence(tuple(finding for finding in result.findings if finding.verdict != "model-fault"))
 
 

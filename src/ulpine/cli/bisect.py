@@ -13,7 +13,7 @@ from ulpine.cli.outputs import Outputs
 @click.option("--on", metavar="BACKEND", required=True, help="As for check, without @VERSION.")
 @click.option("--good", metavar="VERSION", required=True, help="A release without the fault. It may be the newer.")
 @click.option("--bad", metavar="VERSION", required=True, help="A release with the fault.")
-@options.inputs
+@options.samples
 @options.shapes
 @options.seed
 @options.json
@@ -23,7 +23,7 @@ def bisect(
     on: str,
     good: str,
     bad: str,
-    inputs: Path | None,
+    inputs: tuple[Path, ...],
     shapes: dict[str, str],
     seed: int,
     json: Path | None,
@@ -39,13 +39,13 @@ def bisect(
     with console.failures_as_exits():
         from ulpine.api import bisecting
 
-        outputs = Outputs([model, inputs], json=json)
+        outputs = Outputs([model, *inputs], json=json)
         bisection = bisecting.bisect(
             model,
             on,
             good=good,
             bad=bad,
-            inputs=inputs,
+            samples=inputs or None,
             shapes=shapes,
             seed=seed,
             timeout=timeout,

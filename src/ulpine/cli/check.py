@@ -13,18 +13,25 @@ import click
 import ulpine
 from ulpine.cli import console, options
 from ulpine.cli.outputs import Outputs, default_out
+from ulpine.errors import UsageError
 from ulpine.paths import user_path
 
 
 @click.command(short_help="Judge whether backends compute a model right.")
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @options.on("Such as onnxruntime, onnxruntime:webgpu, openvino:cpu,precision=f32, wgpu or numpy. ")
-@options.inputs
-@options.file("--expected", "Outputs from elsewhere to compare with, in the same formats.")
+@options.samples
+@click.option(
+    "--expected",
+    metavar="PATH",
+    type=options.PATH,
+    multiple=True,
+    help="Outputs from elsewhere to compare with, in the same formats. Several pair with the samples by file name.",
+)
 @options.shapes
 @options.seed
 @click.option("--repeat", metavar="N", default=3, help="Runs of the model, to see whether results change.")
-@click.option("--thorough", is_flag=True, help="Also try the nodes on dense and edge-valued inputs.")
+@click.option("--thorough", is_flag=True, help="Also try dense and edge values, and force untaken branches.")
 @click.option("--gradients", is_flag=True, help="Also judge the backward pass, to every float input and parameter.")
 @options.allow
 @options.out
@@ -40,8 +47,8 @@ from ulpine.paths import user_path
 def check(
     models: tuple[str, ...],
     on: tuple[str, ...],
-    inputs: Path | None,
-    expected: Path | None,
+    inputs: tuple[Path, ...],
+    expected: tuple[Path, ...],
     out: Path | None,
     json: Path | None,
     html: Path | None,
@@ -59,14 +66,15 @@ def check(
     Exits 0 if sound, 1 if wrong, imprecise or the model's fault, 2 on bad usage, and 3 if undecided.
     """
     with console.failures_as_exits():
-        outputs = Outputs([*models, inputs, expected], json=json, html=html, markdown=markdown)
+        outputs = Outputs([*models, *inputs, *expected], json=json, html=html, markdown=markdown)
+        if len(expected) > 1 and not inputs:
+            raise UsageError("Several --expected need their samples; give those with --inputs.")
+        tensors = {"samples": inputs, "expected": expected} if inputs else {"expected": next(iter(expected), None)}
         has_folder = any(os.path.isdir(user_path(model)) for model in models if model)  # noqa: PTH112 (never raises)
         judge: Callable[..., ulpine.Report] = ulpine.check
         if has_folder or jobs is not None or scheduler is not None:
             judge = partial(ulpine.sweep, jobs=jobs, scheduler=scheduler, fresh=fresh)
         with closing(console.ProgressBar()) as progress:
-            report = judge(
-                models, on, inputs=inputs, expected=expected, out=out or default_out(), progress=progress, **settings
-            )
+            report = judge(models, on, out=out or default_out(), progress=progress, **tensors, **settings)
         outputs.deliver(report, report.text(nodes=nodes, width=console.width(), colour=console.has_colour()))
     sys.exit(report.exit_code)

@@ -39,8 +39,20 @@ def _by_name(context: click.Context, option: click.Parameter, requests: Sequence
     return {name.strip(): shape for name, _, shape in parts}
 
 
-inputs = file(
-    "--inputs", ".npz, .npy, .safetensors, .pt, .pb or a test_data_set folder. Inputs that are left out are made."
+def _only_one(context: click.Context, option: click.Parameter, paths: Sequence[Path]) -> Path | None:
+    if len(paths) > 1:
+        raise click.BadParameter("this command takes one sample; give it once.")
+    return paths[0] if paths else None
+
+
+_FORMATS = ".npz, .npy, .safetensors, .pt, .pb or a test_data_set folder. Inputs that are left out are made."
+inputs = click.option("--inputs", metavar="FILE", type=PATH, multiple=True, callback=_only_one, help=_FORMATS)
+samples = click.option(
+    "--inputs",
+    metavar="PATH",
+    type=PATH,
+    multiple=True,
+    help=f"{_FORMATS} Repeatable: each file, and each file of a folder, is one sample.",
 )
 json = file("--json", "Write the whole result as JSON; - prints it instead.")
 html = file("--html", "Write the report as one page, with charts, that works offline.")

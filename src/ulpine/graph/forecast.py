@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -17,7 +17,7 @@ import numpy as np
 from ulpine import limits
 from ulpine.errors import UsageError
 from ulpine.graph.given import shape_text
-from ulpine.graph.inference import Known, infer
+from ulpine.graph.inference import Known, MisfitError, infer
 from ulpine.graph.model import Graph, Port
 from ulpine.ops.node import Node
 from ulpine.ops.record import Value
@@ -25,18 +25,42 @@ from ulpine.ops.record import Value
 _Scope: TypeAlias = MutableMapping[str, Known]
 
 _MOST_VISITS = 200_000  # of nodes, after which no loop is followed trip by trip
+_COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _UNKNOWN = Known()
 _TRUE = Known.of(np.array(True))
 _ANY_TRIP = Known(np.dtype(np.int64), ())
 
 
+@dataclass(frozen=True)
+class Misfit:
+    """Why a model does not accept a feed."""
+
+    place: str  # a node's label or a tensor's name
+    reason: str
+    reach: int = 0  # how many nodes came before it
+
+
+@dataclass(frozen=True)
+class Survey:
+    ports: dict[str, Port]  # the tensors whose type can be foreseen
+    misfits: Sequence[Misfit]  # of the nodes that are sure to run
+    turns: Collection[tuple[Node, bool | None]]  # each If with its condition; None if that cannot be foreseen
+    compared: Collection[float]  # the single numbers that are compared, as those Ifs' conditions do
+
+
 def forecast(graph: Graph, feed: Mapping[str, Value]) -> dict[str, Port]:
     """The tensors whose type can be foreseen. Raises `UsageError` for a tensor or a loop that is past a limit."""
+    return survey(graph, feed).ports
+
+
+def survey(graph: Graph, feed: Mapping[str, Value]) -> Survey:
+    """Raises as `forecast` does."""
     heaviest = max((weight.size for weight in graph.weights.values()), default=0)
     walk = _Walk(graph, max(limits.MOST_ELEMENTS, heaviest))  # a model may transpose or convert any weight that it has
     scope = {name: Known.of(value) for name, value in feed.items()}
     walk.through(graph, scope, 1)
-    return {name: Port(name, known.dtype, known.shape) for name, known in scope.items() if known.dtype is not None}
+    ports = {name: Port(name, known.dtype, known.shape) for name, known in scope.items() if known.dtype is not None}
+    return Survey(ports, walk.misfits, walk.turns, walk.compared)
 
 
 @dataclass
@@ -45,6 +69,10 @@ class _Walk:
 
     model: Graph
     most_elements: int
+    misfits: list[Misfit] = field(default_factory=list)
+    turns: set[tuple[Node, bool | None]] = field(default_factory=set)
+    compared: set[float] = field(default_factory=set)
+    _doubts: int = 0  # how many of the bodies around the node may never run
     _visits: int = 0
     _answers: dict[Hashable, Sequence[Known]] = field(default_factory=dict)  # models repeat their layers
 
@@ -68,8 +96,15 @@ class _Walk:
             self._require_room(node, _padded(operands[0], node.attrs["pads"]))
         attributes = tuple(attr.SerializeToString() for attr in node.proto.attribute)
         question = node.domain, node.op, attributes, operands, tuple(map(bool, node.inputs + node.outputs))
+        if node.op in _COMPARISONS:
+            self.compared.update(number for operand in operands if (number := operand.number) is not None)
         if (answer := self._answers.get(question)) is None:
-            answer = self._answers[question] = infer(self.model, node, operands)
+            try:
+                answer = self._answers[question] = infer(self.model, node, operands)
+            except MisfitError as error:
+                if not self._doubts:
+                    self.misfits.append(Misfit(node.label, f"node {node.label}: {error}", self._visits))
+                return []
         return answer
 
     def _require_room(self, node: Node, known: Known) -> None:
@@ -82,27 +117,32 @@ class _Walk:
     def _control(
         self, node: Node, bodies: Mapping[str, Graph], operands: Sequence[Known], scope: _Scope, times: float
     ) -> Sequence[Known]:
-        if (node.domain, node.op) == ("", "If") and operands:
-            return self._branch(bodies["then_branch"], bodies["else_branch"], operands[0].number, scope, times)
-        for body in bodies.values():
-            if node.op == "Loop" and len(operands) >= 2 and body.outputs:
-                self._loop(node, body, operands, scope, times)
-            elif node.op == "Scan":
-                self._scan(node, body, operands, scope, times)
-            else:
-                self._body(body, [], scope, times)
-        return []
+        is_if = (node.domain, node.op) == ("", "If") and bool(operands)
+        if is_if and (condition := operands[0].number) is not None:
+            self.turns.add((node, None if self._doubts else bool(condition)))
+            return self._body(bodies["then_branch" if condition else "else_branch"], [], scope, times)
+        self._doubts += 1
+        try:
+            if is_if:
+                self.turns.add((node, None))
+                self._either(bodies["then_branch"], bodies["else_branch"], scope, times)
+                return []
+            for body in bodies.values():
+                if node.op == "Loop" and len(operands) >= 2 and body.outputs:
+                    self._loop(node, body, operands, scope, times)
+                elif node.op == "Scan":
+                    self._scan(node, body, operands, scope, times)
+                else:
+                    self._body(body, [], scope, times)
+            return []
+        finally:
+            self._doubts -= 1
 
-    def _branch(
-        self, then: Graph, otherwise: Graph, condition: float | None, scope: _Scope, times: float
-    ) -> list[Known]:
-        if condition is not None:
-            return self._body(then if condition else otherwise, [], scope, times)
+    def _either(self, then: Graph, otherwise: Graph, scope: _Scope, times: float) -> None:
         try:
             self._body(then, [], scope, times)
         except UsageError:  # the If may never go that way, so it is refused only if the other is no better
             self._body(otherwise, [], scope, times)
-        return []
 
     def _body(self, body: Graph, inputs: Sequence[Known], outer: _Scope, times: float) -> list[Known]:
         own = dict.fromkeys([*(port.name for port in body.inputs), *body.producers], _UNKNOWN)

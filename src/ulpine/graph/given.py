@@ -29,6 +29,25 @@ class Fitted:
     story: tuple[str, ...]  # where it came from, then each change
 
 
+def overridden(graph: Graph, given: Given | None) -> Graph:
+    """The graph in which each input with an initialiser that `given` names is a plain input.
+
+    The initialiser goes, since some runtimes would take it for a constant.
+    """
+    if graph.defaults and isinstance(given, str | os.PathLike):
+        given = read_tensors(user_path(given), "input", [port.name for port in (*graph.inputs, *graph.defaults)])
+    fed = {port.name: port for port in graph.defaults if isinstance(given, Mapping) and port.name in given}
+    if not fed:
+        return graph
+    return replace(
+        graph,
+        inputs=(*graph.inputs, *fed.values()),
+        weights={name: weight for name, weight in graph.weights.items() if name not in fed},
+        defaults=tuple(port for port in graph.defaults if port.name not in fed),
+        source=None,
+    )
+
+
 def fit_inputs(graph: Graph, given: Given) -> dict[str, Fitted]:
     """Those inputs that `given` holds, each in the type and shape that the graph declares."""
     matched = _match(given, "input", graph.inputs, graph.outputs)

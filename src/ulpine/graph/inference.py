@@ -27,6 +27,8 @@ _PLAIN = frozenset(
     | {"Concat", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 )
 _GROWING = frozenset({"ConstantOfShape", "Expand", "Max", "Min", "Range", "Tile"})  # small operands, any result
+_SLIDING = frozenset({"Conv", "ConvInteger", "MaxPool", "AveragePool", "LpPool"})
+_RECURRENT = frozenset({"RNN", "GRU", "LSTM"})
 # onnx raises the last five for numbers and names that its C++ cannot hold.
 _REFUSALS = (
     *(onnx.checker.ValidationError, shape_inference.InferenceError, defs.SchemaError),
@@ -65,8 +67,12 @@ class Known:
         return value.item() if value is not None and value.size == 1 else None
 
 
+class MisfitError(Exception):
+    """A node does not accept operands of these shapes."""
+
+
 def infer(model: Graph, node: Node, operands: Sequence[Known]) -> Sequence[Known]:
-    """For a node without bodies. Nothing is known of the results of one that makes no sense."""
+    """For a node without bodies. Raises `MisfitError`; of any other node that makes no sense, nothing is known."""
     is_standard = node.domain == ""
     if is_standard and node.op in ("Shape", "Size") and len(operands) == 1:
         return _measured(node, operands[0]) or _by_onnx(model, node, operands)
@@ -75,9 +81,43 @@ def infer(model: Graph, node: Node, operands: Sequence[Known]) -> Sequence[Known
     if can_compute and node.op in _PLAIN:
         return _computed(node, values)
     results = _by_onnx(model, node, operands)
+    if is_standard and results and (flaw := _overlooked(node, operands, results[0])):
+        raise MisfitError(flaw)
     if can_compute and node.op in _GROWING and results and _is_small(results[0]):
         return _computed(node, values)
     return results
+
+
+def _overlooked(node: Node, operands: Sequence[Known], result: Known) -> str:
+    """What runtimes refuse, though onnx's shape inference lets it pass."""
+    before = operands[0].sizes if operands else None
+    if before is None:
+        return ""
+    if node.op in _RECURRENT and len(before) == 3:
+        batch, axis = (before[0], 0) if node.attrs.get("layout") else (before[1], 1)
+        states = [state.sizes for state in operands[5:7] if state.sizes and len(state.sizes) == 3]
+        return next((f"a state for {s[axis]} sequences, not {batch}" for s in states if s[axis] != batch), "")
+    if (after := result.sizes) is None:
+        return ""
+    if node.op == "Reshape" and math.prod(before) != math.prod(after):
+        return f"{list(before)} cannot be reshaped to {list(after)}"
+    if node.op in _SLIDING and len(before) == len(after) and _lacks_room(node, operands, before):
+        return f"its window does not fit into {list(before)}"
+    if node.op == "Pad" and node.attrs.get("mode") == "reflect" and len(operands) < 4:
+        pads = node.attrs.get("pads", operands[1].value if len(operands) > 1 else None)
+        if pads is not None and any(pad and pad >= size for pad, size in zip(pads, 2 * before, strict=False)):
+            return f"{list(before)} is too small to reflect {max(pads)} elements"
+    return ""
+
+
+def _lacks_room(node: Node, operands: Sequence[Known], shape: Sequence[int]) -> bool:
+    lengths, weights = shape[2:], operands[1].sizes if len(operands) > 1 else None
+    kernel = node.attrs.get("kernel_shape") or (weights or ())[2:]
+    if str(node.attrs.get("auto_pad")).startswith("SAME"):
+        return False
+    pads, dilations = node.attrs.get("pads") or [0] * 2 * len(lengths), node.attrs.get("dilations") or [1] * len(shape)
+    axes = zip(lengths, pads, pads[len(lengths) :], kernel, dilations, strict=False)
+    return any(length + start + end <= (taps - 1) * gap for length, start, end, taps, gap in axes)
 
 
 def _is_small(known: Known) -> bool:
@@ -94,8 +134,8 @@ def _computed(node: Node, values: Sequence[Array | None]) -> list[Known]:
     call = Call(node, values, [None if value is None else value.dtype for value in values])
     try:
         return [Known.of(value) for value, _ in declared_step(call)]
-    except NoReferenceError:
-        return []
+    except NoReferenceError as error:
+        raise MisfitError(str(error)) from error
 
 
 def _by_onnx(model: Graph, node: Node, operands: Sequence[Known]) -> list[Known]:
@@ -113,7 +153,10 @@ def _by_onnx(model: Graph, node: Node, operands: Sequence[Known]) -> list[Known]
         opsets = [helper.make_opsetid(*entry) for entry in model.opsets.items()]
         results = shape_inference.infer_node_outputs(schema, node.proto, types, contents, opset_imports=opsets)
         return [_from_type(results[name].tensor_type) if name in results else Known() for name in node.outputs]
-    except _REFUSALS:
+    except _REFUSALS as error:
+        _, is_about_shapes, words = str(error).rpartition("[ShapeInferenceError] ")
+        if is_about_shapes:
+            raise MisfitError(words.strip()) from error
         return []
 
 

@@ -1,159 +1,109 @@
-"""A whole feed for a graph: what the user gave, and seeded values that are valid for the rest."""
+"""A whole feed for a graph, at sizes that the model accepts."""
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
 
-import ml_dtypes
-import numpy as np
-from onnx import TypeProto, helper
-
-from ulpine import limits
 from ulpine.errors import UsageError
-from ulpine.graph.forecast import forecast
-from ulpine.graph.given import Given, fit_inputs, shape_text
+from ulpine.graph.acceptance import Candidate
+from ulpine.graph.forecast import Misfit
+from ulpine.graph.given import Given, fit_inputs
 from ulpine.graph.meaning import require_meaning
-from ulpine.graph.model import Graph, Port
-from ulpine.graph.sizes import Shape, Shapes, choose_shapes, new_tokens, past_tokens
-from ulpine.graph.uses import Use, table_rows, uses_of
-from ulpine.numerics.formats import Array, DType, is_float
+from ulpine.graph.model import Graph
+from ulpine.graph.recipe import Recipe, Sizes
+from ulpine.graph.sizes import Axis, Role, Shapes
 from ulpine.ops.record import Value
 
-# Operands on which values of any sign would make a right model give NaN, with a range that is safe.
-_POSITIVE = (0.5, 1.5)
-_DOMAINS = {
-    **dict.fromkeys([("Log", 0), ("Sqrt", 0), ("Pow", 0), ("Reciprocal", 0), ("ReduceLogSum", 0)], _POSITIVE),
-    **dict.fromkeys([("Div", 1), ("BatchNormalization", 4), ("QuantizeLinear", 1)], _POSITIVE),
-    **dict.fromkeys([("Asin", 0), ("Acos", 0), ("Atanh", 0)], (-0.9, 0.9)),
-    ("Acosh", 0): (1.1, 3.0),
-    ("Bernoulli", 0): (0.05, 0.95),
+# What published models take where the usual size fails: text lines, crops, spectrograms, chunks of audio.
+_COMMON: dict[Role, tuple[int, ...]] = {
+    "batch": (2, 4, 8),
+    "channels": (1, 4, 2),
+    "side": (256, 48, 32, 64, 28, 96, 112, 128, 192, 224, 320, 384, 448, 512, 640),
+    "audio": (512, 1024, 16_384, 32_000, 48_000),
+    "past": (0, 1),
+    "length": (1, 512, 256, 128, 64, 16, 8, 4, 3, 2, 77, 80, 1024, 3000, 16_000),
 }
-# Operands that hold a shape or axes, which random numbers almost never suit.
-_STRUCTURAL = {("Reshape", 1), ("Squeeze", 1), ("Unsqueeze", 1), ("Split", 1), ("Slice", 3), ("CumSum", 1)}
-_WORDS = ("red", "green", "blue", "fox", "river", "stone")
+_MOST_FORECASTS = 200
+_MOST_REHEARSALS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Made(Candidate):
+    """A feed with what it was made from."""
+
+    recipe: Recipe
+    sizes: Sizes
+    phrases: tuple[str, ...]  # on where each input came from
+
+    @classmethod
+    def at(cls, recipe: Recipe, sizes: Sizes) -> Made:
+        feed, phrases = recipe.make(sizes)
+        return cls(recipe.graph, feed, recipe, sizes, phrases)
+
+    @property
+    def misfit(self) -> Misfit | None:
+        """The first node that is sure to reject the feed, by its shapes or else in a run of the reference."""
+        return self.survey.misfits[0] if self.survey.misfits else self.rehearsal.failure
 
 
 def make_feed(
     graph: Graph, given: Given | None = None, shapes: Shapes | None = None, seed: int = 0
 ) -> tuple[dict[str, Value], tuple[str, ...]]:
-    """A value for every input, and for each a phrase that says where it came from.
+    """A value for every input, and for each a phrase that says where it came from. Raises as `make` does."""
+    made = make(graph, given, shapes, seed)
+    return dict(made.feed), made.phrases
 
-    Raises `UsageError` if the feed, or what the graph would make of it, is past a limit or has no meaning.
+
+def make(graph: Graph, given: Given | None = None, shapes: Shapes | None = None, seed: int = 0) -> Made:
+    """Raises `UsageError` if the feed, or what the graph would make of it, is past a limit or has no meaning."""
+    recipe = Recipe(graph, {} if given is None else fit_inputs(graph, given), shapes or {}, seed)
+    made = Made.at(recipe, recipe.usual)
+    require_meaning(graph, made.survey.ports)
+    return (made.survey.misfits and resized(made)) or made
+
+
+def resized(start: Made, is_wanted: Callable[[Made], bool] = lambda made: True) -> Made | None:
+    """The feed at sizes that the model accepts, if they can be found.
+
+    Several axes may be wrong, so a change is kept if the model gets further with it.
     """
-    fitted = {} if given is None else fit_inputs(graph, given)
-    known = {p.name: fitted[p.name].value.shape for p in graph.inputs if p.name in fitted and p.container is None}
-    chosen = choose_shapes(graph, known, shapes or {})
-    _require_modest({name: shape for name, shape in chosen.items() if name not in fitted})
-    feed, phrases = {}, []
-    # Each input has a stream of its own, so that giving one leaves the others as they were.
-    streams = np.random.default_rng(seed).spawn(len(graph.inputs))
-    for port, rng in zip(graph.inputs, streams, strict=True):
-        if port.name in fitted:
-            value, story = fitted[port.name].value, ", ".join(fitted[port.name].story)
-        else:
-            value, how = _make(graph, port, chosen, rng)
-            story = f"made ({how}), seed {seed}"
-        form = f" {value.dtype.name}{shape_text(value.shape)}" if isinstance(value, np.ndarray) else ""
-        feed[port.name] = value
-        phrases.append(f"{port.name}{form}: {story}")
-    require_meaning(graph, forecast(graph, feed))
-    return feed, tuple(phrases)
+    best, forecasts, rehearsals = start, 0, 0
+    while True:
+        last = best
+        for sizes in _changes(last.sizes):
+            if forecasts >= _MOST_FORECASTS or rehearsals >= _MOST_REHEARSALS:
+                return None
+            forecasts += 1
+            try:
+                made = Made.at(start.recipe, sizes)
+                if not is_wanted(made):
+                    continue
+                rehearsals += not made.survey.misfits
+            except UsageError:
+                continue
+            if made.misfit is None:
+                return made
+            best = max(best, made, key=_progress)
+        if best is last:
+            return None
 
 
-def _make(graph: Graph, port: Port, shapes: Mapping[str, Shape], rng: np.random.Generator) -> tuple[Value, str]:
-    if port.container is not None:
-        return _make_container(port.name, port.container, rng)
-    if port.dtype is None:
-        raise UsageError(f"The model does not give the type of its input {port.name!r}; pass it with --inputs.")
-    shape = shapes[port.name]
-    uses = uses_of(graph, port.name, reshaped=True)
-    name = port.name.lower()
-    rows = table_rows(uses)
-    if port.dtype.kind == "O":
-        values, how = rng.choice(_WORDS, shape), "words"
-    elif "mask" in name and shape and rows is None:
-        values, how = _mask(shape, is_padded=not past_tokens(shapes))
-    elif rows is None and (is_float(port.dtype) or port.dtype.kind == "c"):
-        values, how = _floats(name, shape, uses, rng)
-    elif port.dtype.kind == "b":
-        values, how = (rng.random(shape) < 0.5, "true or false") if math.prod(shape) > 1 else (np.ones(shape), "true")
-    elif any((use.node.op, use.position) in _STRUCTURAL for use in uses):
-        raise UsageError(f"The input {port.name!r} holds a shape or axes, which cannot be guessed; pass --inputs.")
-    else:
-        values, how = _integers(name, port.dtype, shape, rows, shapes, rng)
-    return np.asarray(values).astype(port.dtype, order="C"), how
+def alike(sizes: Sizes) -> list[list[Axis]]:
+    """The axes by their size. A model may need those of one size to stay equal, though no symbol says so."""
+    return [list(axes) for _, axes in groupby(sorted(sizes, key=sizes.__getitem__), sizes.__getitem__)]
 
 
-def _require_modest(shapes: Mapping[str, Shape]) -> None:
-    """The inputs to make, which count together."""
-    total = 0
-    for name, shape in shapes.items():
-        if len(shape) > limits.MOST_AXES:
-            raise UsageError(
-                f"The input {name!r} has {len(shape)} axes, past Ulpine's limit of {limits.MOST_AXES}; use fewer."
-            )
-        total += math.prod(size or 1 for size in shape)
-        if total > limits.MOST_GIVEN_ELEMENTS:
-            fact = f"The input {name!r} of shape {shape_text(shape)} makes the inputs too large"
-            raise limits.past_limit(fact, limits.MOST_GIVEN_ELEMENTS, "elements", "use a smaller one")
+def _progress(made: Made) -> tuple[bool, int]:
+    return not made.survey.misfits, made.misfit.reach if made.misfit else 0
 
 
-def _mask(shape: Shape, is_padded: bool) -> tuple[Array, str]:
-    """Some padding lets the masking do work, and leaves something to attend to whichever value means "hidden"."""
-    padding = shape[-1] // 8 if is_padded else 0
-    mask = np.ones(shape)
-    mask[..., shape[-1] - padding :] = 0
-    return mask, f"ones, {padding} padded" if padding else "ones"
-
-
-def _floats(name: str, shape: Shape, uses: list[Use], rng: np.random.Generator) -> tuple[Array, str]:
-    domains = [_DOMAINS[key] for use in uses if (key := (use.node.op, use.position)) in _DOMAINS]
-    if re.search("scale|speed|temperature|sigma", name):
-        domains.append(_POSITIVE)
-    if not domains:
-        return rng.standard_normal(shape), "standard normal"
-    low, high = max(low for low, _ in domains), min(high for _, high in domains)
-    low, high = (low, high) if low < high else domains[0]
-    return rng.uniform(low, high, shape), f"uniform from {low} to {high}"
-
-
-def _integers(
-    name: str, dtype: DType, shape: Shape, rows: int | None, shapes: Mapping[str, Shape], rng: np.random.Generator
-) -> tuple[Array, str]:
-    steps = np.broadcast_to(np.arange(shape[-1]), shape) if shape else np.zeros((), int)
-    if re.search("position|pos_id", name):
-        start = past_tokens(shapes)
-        return (start + steps) % rows if rows else start + steps, f"positions from {start}"
-    if re.search("type_id|segment", name):
-        if rows is None or rows < 2 or not shape:
-            return np.zeros(shape), "zeros"
-        return 2 * steps >= shape[-1], "two segments"
-    if rows is not None:
-        limit = rows if is_float(dtype) else min(rows, int(ml_dtypes.iinfo(dtype).max) + 1)
-        return rng.integers(0, limit, shape), f"ids below {limit}"
-    if re.search(r"len(s|gths?)?(\b|_)", name):
-        length = past_tokens(shapes) if "past" in name else new_tokens(shapes)
-        return np.full(shape, length), f"the length {length}"
-    if re.fullmatch("sr|sampl(e|ing)_rate", name):
-        return np.full(shape, 16_000), "16 kHz"
-    # Bytes are pixels or quantised values. Wider integers are counts, and may be divisors.
-    info = ml_dtypes.iinfo(dtype)
-    low, high = (int(info.min), int(info.max)) if dtype.itemsize == 1 else (1, 9)
-    return rng.integers(low, high, shape, endpoint=True), f"integers from {low} to {high}"
-
-
-def _make_container(name: str, kind: TypeProto, rng: np.random.Generator) -> tuple[Value, str]:
-    match kind.WhichOneof("value"):
-        case "optional_type":
-            return _make_container(name, kind.optional_type.elem_type, rng)
-        case "sequence_type" if kind.sequence_type.elem_type.HasField("tensor_type"):
-            elements = [_make_container(name, kind.sequence_type.elem_type, rng)[0] for _ in range(3)]
-            return elements, "a sequence of 3"
-        case "tensor_type" if kind.tensor_type.elem_type in helper.get_all_tensor_dtypes():
-            shape = tuple(max(axis.dim_value, 0) or 2 for axis in kind.tensor_type.shape.dim)
-            _require_modest({name: shape})
-            dtype = helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)
-            return rng.uniform(1, 9, shape).astype(dtype), "from 1 to 9"
-    raise UsageError(f"Ulpine cannot make a value of the type of the input {name!r}; pass one to ulpine.check.")
+def _changes(sizes: Sizes) -> Iterator[Sizes]:
+    """The likeliest size for every axis, then the next likeliest."""
+    moves = [*(axes for axes in alike(sizes) if len(axes) > 1), *([axis] for axis in sizes)]
+    for rank in range(max(map(len, _COMMON.values()))):
+        for axes in moves:
+            for size in _COMMON[axes[0].role][rank : rank + 1]:
+                if size != sizes[axes[0]]:
+                    yield {**sizes, **dict.fromkeys(axes, size)}

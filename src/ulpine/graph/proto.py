@@ -72,7 +72,9 @@ def _graph(
 
     inputs = tuple(_port(info) for info in proto.input if info.name not in weights)
     annotated = {info.name: _port(info) for info in proto.value_info}
-    return Graph(_sorted(nodes), inputs, tuple(map(_port, proto.output)), weights, opsets, ir_version, annotated)
+    defaults = tuple(_port(info) for info in proto.input if info.name in weights)
+    outputs = tuple(map(_port, proto.output))
+    return Graph(_sorted(nodes), inputs, outputs, weights, opsets, ir_version, annotated, defaults=defaults)
 
 
 def claim(wanted: str, taken: set[str]) -> str:

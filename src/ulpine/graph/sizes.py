@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from ulpine.errors import UsageError
 from ulpine.graph.given import fits, names_text, shape_text
@@ -25,7 +26,23 @@ AUDIO_SAMPLES = 16_000  # a second of speech
 _LONGEST_FORMULA = 200  # characters; a longer one could spell a number too large to compute or print
 
 
-def choose_shapes(graph: Graph, known: Mapping[str, Shape], asked: Shapes) -> dict[str, Shape]:
+Role: TypeAlias = Literal["batch", "channels", "side", "audio", "past", "length"]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis that neither the model nor the user fixes. One with a symbol stands for all that share it."""
+
+    symbol: str
+    input: str  # the first that has it
+    index: int
+    role: Role
+    usual: int  # the size that it gets unless there is a reason for another
+
+
+def choose_shapes(
+    graph: Graph, known: Mapping[str, Shape], asked: Shapes, size_of: Callable[[Axis], int]
+) -> dict[str, Shape]:
     """A shape for each tensor input. `known` holds those of the inputs that the user gave."""
     ports = {port.name: port for port in graph.inputs if port.container is None}
     stated, symbols = _read_request(ports, asked)
@@ -42,7 +59,7 @@ def choose_shapes(graph: Graph, known: Mapping[str, Shape], asked: Shapes) -> di
     # The length of a mask over past and new tokens follows from the other inputs, so such inputs come last.
     for port in sorted(ports.values(), key=lambda port: any(map(_is_total, port.shape or ()))):
         if port.name not in shapes:
-            shapes[port.name] = _choose(graph, port, symbols, shapes)
+            shapes[port.name] = _choose(graph, port, symbols, shapes, size_of)
     return shapes
 
 
@@ -103,14 +120,18 @@ def _parse(request: Sequence[int] | int | str) -> Shape:
 
 def _bind(port: Port, shape: Shape, symbols: dict[str, int], strict: bool) -> None:
     for axis, size in zip(port.shape or (), shape, strict=False):
-        if isinstance(axis, str) and symbols.setdefault(axis, size) != size and strict and axis.isidentifier():
+        if not isinstance(axis, str) or axis == "?":
+            continue
+        if symbols.setdefault(axis, size) != size and strict and axis.isidentifier():
             raise UsageError(
                 f"The axis {axis!r} has size {size} in the input {port.name!r} but {symbols[axis]} elsewhere; "
                 f"make them agree, or insist with --shape {port.name}={'x'.join(map(str, shape))}."
             )
 
 
-def _choose(graph: Graph, port: Port, symbols: dict[str, int], others: Mapping[str, Shape]) -> Shape:
+def _choose(
+    graph: Graph, port: Port, symbols: dict[str, int], others: Mapping[str, Shape], size_of: Callable[[Axis], int]
+) -> Shape:
     if port.shape is None:
         raise UsageError(f"The model does not give the shape of {port.name!r}; add --shape {port.name}=1x3x224x224.")
     sizes = []
@@ -122,9 +143,15 @@ def _choose(graph: Graph, port: Port, symbols: dict[str, int], others: Mapping[s
         elif _is_total(axis) and any(map(is_past, others)):
             sizes.append(past_tokens(others) + new_tokens(others))
         elif axis and len(axis) <= _LONGEST_FORMULA and re.fullmatch(r"\w+(\s*[+*]\s*\w+)+", axis):
+            for symbol in re.findall(r"\w+", axis):
+                if not symbol.isdecimal() and symbol not in symbols:
+                    symbols[symbol] = size_of(Axis(symbol, port.name, index, "length", TOKENS))
             sizes.append(_evaluate(axis, symbols))
+        elif demanded := demanded_size(uses_of(graph, port.name, reshaped=False), index, len(port.shape)):
+            sizes.append(demanded)
         else:
-            sizes.append(_guess(graph, port, index))
+            symbol = axis if axis and axis != "?" else ""
+            sizes.append(size_of(Axis(symbol, port.name, index, *_guess(graph, port, index))))
         if isinstance(axis, str) and axis != "?":
             symbols[axis] = sizes[-1]
     return tuple(sizes)
@@ -134,31 +161,39 @@ def _is_total(axis: int | str | None) -> bool:
     return isinstance(axis, str) and ("total" in axis or ("past" in axis and "+" in axis))
 
 
-def _evaluate(formula: str, symbols: dict[str, int]) -> int:
+def _evaluate(formula: str, symbols: Mapping[str, int]) -> int:
     """The value of a sum of products, such as `2*frames + 1`."""
     terms = [[factor.strip() for factor in term.split("*")] for term in formula.split("+")]
-    return sum(math.prod(int(f) if f.isdecimal() else symbols.setdefault(f, TOKENS) for f in term) for term in terms)
+    return sum(math.prod(int(f) if f.isdecimal() else symbols[f] for f in term) for term in terms)
 
 
-def _guess(graph: Graph, port: Port, index: int) -> int:
+def _guess(graph: Graph, port: Port, index: int) -> tuple[Role, int]:
     shape = port.shape or ()
     symbol = str(shape[index] or "").lower()
     rank = len(shape)
-    if demanded := demanded_size(uses_of(graph, port.name, reshaped=False), index, rank):
-        return demanded
     if "batch" in symbol or (index == 0 and rank > 1 and not re.search("seq|len|time", symbol)):
-        return 1
+        return "batch", 1
+    if rank == 3 and index == 1 and not symbol and _is_state(graph, port):
+        return "batch", 1
     if is_past(port.name):
-        return TOKENS if "encoder" in port.name else PAST_TOKENS
+        return ("length", TOKENS) if "encoder" in port.name else ("past", PAST_TOKENS)
     if rank == 4 and "mask" not in port.name and not re.search("seq|len", symbol):
         is_channels_last = shape[3] in (1, 3) and not isinstance(shape[1], int)
         if "channel" in symbol or (index == 1 and not is_channels_last):
-            return 3
-        return IMAGE_SIDE if is_channels_last or shape[1] in (1, 3) or not isinstance(shape[1], int) else TOKENS
+            return "channels", 3
+        is_image = is_channels_last or shape[1] in (1, 3) or not isinstance(shape[1], int)
+        return ("side", IMAGE_SIDE) if is_image else ("length", TOKENS)
     is_audio = re.search("audio|wav|pcm|speech|input_values|samples", f"{port.name.lower()} {symbol}")
     if is_audio and index == rank - 1 and port.dtype is not None and is_float(port.dtype):
-        return AUDIO_SAMPLES
-    return 1 if "encoder" not in symbol and _decodes_one_token(graph) else TOKENS
+        return "audio", AUDIO_SAMPLES
+    return "length", 1 if "encoder" not in symbol and _decodes_one_token(graph) else TOKENS
+
+
+def _is_state(graph: Graph, port: Port) -> bool:
+    """A recurrent layer's state has its layers first, and its batch second."""
+    uses = uses_of(graph, port.name, reshaped=True)
+    is_initial = any(use.node.op in ("RNN", "GRU", "LSTM") and use.position in (5, 6) for use in uses)
+    return is_initial or bool(re.fullmatch(r"state|[hc]_?0?", port.name.lower()))
 
 
 def _decodes_one_token(graph: Graph) -> bool:

@@ -39,6 +39,10 @@ SAFETENSORS_TYPES = {
 }
 
 
+def is_test_data_set(folder: Path) -> bool:
+    return any(re.fullmatch(r"(in|out)put_\d+\.pb", path.name) for path in folder.iterdir())
+
+
 def read_tensors(path: Path, role: str, names: Collection[str]) -> Tensors:
     """The tensors of a file or an ONNX test data folder. `role` is "input" or "output"; `names` are the model's."""
     if path.is_dir():

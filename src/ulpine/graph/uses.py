@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -56,6 +57,11 @@ class Use:
     position: int
     scopes: tuple[Graph, ...]  # the node's graph, then those around it
 
+    @property
+    def hands_on(self) -> bool:
+        """Whether the node only moves the elements, or reads none of them."""
+        return self.position in _MOVING.get(self.node.op, ()) or self.node.op in ("Shape", "Size")
+
     def operand_shape(self, position: int) -> tuple[int | str | None, ...] | None:
         """The shape of another input of the node, where the file tells it."""
         name = self.node.inputs[position] if position < len(self.node.inputs) else ""
@@ -75,6 +81,11 @@ class Use:
 def uses_of(graph: Graph, name: str, *, reshaped: bool) -> list[Use]:
     """Where the tensor's elements are read. With `reshaped`, they are followed through operators that move them."""
     return list(_follow((graph,), name, reshaped))
+
+
+def is_length(name: str) -> bool:
+    """Whether an integer input's name says that it holds lengths."""
+    return bool(re.search(r"len(s|gths?)?(\b|_)", name.lower()))
 
 
 def steering(graph: Graph) -> set[str]:

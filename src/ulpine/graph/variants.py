@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 
 import numpy as np
 
 from ulpine.graph.model import Graph
-from ulpine.graph.uses import steering, table_rows, uses_of
+from ulpine.graph.uses import is_length, steering, table_rows, uses_of
 from ulpine.numerics.formats import Array, is_float
 from ulpine.ops.record import Value
 
@@ -56,7 +55,7 @@ def _other_floats(value: Array, rng: np.random.Generator) -> Array:
 def _other_codes(graph: Graph, name: str, value: Array, rng: np.random.Generator) -> Array:
     if value.dtype.kind not in "iu":
         return _moved(value, rng)
-    if re.search(r"len(s|gths?)?(\b|_)|offset", name.lower()):
+    if is_length(name) or "offset" in name.lower():
         return value
     rows = table_rows(uses_of(graph, name, reshaped=True)) or 0
     if rows > 1 and value.min() == value.max():  # such as the one token of a decoder's step

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ulpine.judge.results import Finding, Result
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ulpine.report.checkup import Checkup
 
 _MOST_FINDINGS = 20  # in all, since comments and job summaries are limited in size
+_MOST_COURSES = 10
 
 
 def render(results: Sequence[Result]) -> str:
@@ -34,6 +35,9 @@ def render(results: Sequence[Result]) -> str:
     blocks += [_finding(*pair) for pair in findings[:_MOST_FINDINGS]]
     if rest := findings[_MOST_FINDINGS:]:
         blocks.append(f"`--html` and `--json` have {counted(len(rest), 'more finding')}.")
+    blocks += [_course(result) for result in results[:_MOST_COURSES]]
+    if unsaid := len(results[_MOST_COURSES:]):
+        blocks.append(f"`--html` and `--json` say what was tried in {counted(unsaid, 'more check')}.")
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -56,13 +60,21 @@ def _ran_on(result: Result) -> str:
 
 
 def _finding(finding: Finding, result: Result) -> str:
-    """Causes quote names from the model, so the whole is an indented block, which no text can leave."""
     fields = wording.finding_fields(finding) | ({"Repro": [finding.repro]} if finding.repro else {})
-    lines = [wording.finding_title(finding, result)]
-    for label, texts in fields.items():
-        lines += [f"{'' if index else label:12}{text}" for index, text in enumerate(texts)]
-    block = "\n".join(f"    {printable(line)}" for line in lines)
+    block = _block([wording.finding_title(finding, result)], fields)
     return f"### {finding.verdict}: {_code(result.model)} on {_code(result.backend)}\n\n{block}"
+
+
+def _course(result: Result) -> str:
+    block = _block([], wording.course_fields(result, result.seconds))
+    return f"What was checked of {_code(result.model)} on {_code(result.backend)}:\n\n{block}"
+
+
+def _block(lines: list[str], fields: Mapping[str, Sequence[str]]) -> str:
+    """Fields quote names from the model, so the whole is an indented block, which no text can leave."""
+    for label, texts in fields.items():
+        lines += [f"{'' if index else label:12}{text}" for index, text in enumerate(filter(None, texts))]
+    return "\n".join(f"    {printable(line)}" for line in lines)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

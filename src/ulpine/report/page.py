@@ -18,10 +18,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
-def abridged(items: Sequence[str], most: int = 4) -> str:
+def abridged(items: Sequence[str], most: int = 4, gap: str = ", ") -> str:
     if len(items) <= most + 1:
-        return ", ".join(items)
-    return f"{', '.join(items[:most])} and {len(items) - most:,} more"
+        return gap.join(items)
+    return f"{gap.join(items[:most])} and {len(items) - most:,} more"
 
 
 def first_few(lines: Sequence[str], most: int) -> Sequence[str]:

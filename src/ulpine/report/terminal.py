@@ -65,11 +65,7 @@ def _put_head(page: Page, block: Sequence[Result], with_inputs: bool) -> None:
     if with_inputs:
         put_inputs(page, first.inputs)
     seconds = sum(result.seconds for result in block)
-    courses = {
-        one.backend: {"Coverage": wording.coverage(one, seconds), "Repeats": [one.stability], "Notes": list(one.notes)}
-        for one in block
-    }
-    put_fields(page, _merged(courses))
+    put_fields(page, _merged({one.backend: wording.course_fields(one, seconds) for one in block}))
 
 
 def _merged(fields: Mapping[str, Fields]) -> Fields:

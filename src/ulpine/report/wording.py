@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from decimal import ROUND_CEILING, Context
 
 from ulpine.judge.results import PRECEDENCE, Finding, Place, Result, gravest
-from ulpine.report.page import abridged, counted
+from ulpine.report.page import abridged, counted, first_few
 
 MEANINGS = {
     "sound": "Every node and every output is within the rounding of its declared type.",
@@ -21,6 +22,9 @@ _KINDS = {
     "unchecked": ", not checked",
 }
 _MOST_MESSAGE_LINES = 8
+_MOST_TRIED = 8
+_MOST_LINES = 5
+_LEAST_PERCENTAGE = 1e-4
 
 
 def headline(results: Sequence[Result]) -> tuple[str, str]:
@@ -60,6 +64,31 @@ def coverage(result: Result, seconds: float) -> list[str]:
     return lines
 
 
+def course_fields(result: Result, seconds: float) -> dict[str, list[str]]:
+    """By label, the lines on what the check did and how much that shows."""
+    return {
+        "Coverage": coverage(result, seconds),
+        "Sensitivity": [_sensitivity(result.sensitivity)],
+        "Tried": [abridged(result.tried, _MOST_TRIED, "; ")],
+        "Not tried": list(first_few(result.untried, _MOST_LINES)),
+        "Repeats": [result.stability],
+        "Notes": list(first_few(result.notes, _MOST_LINES)),
+    }
+
+
+def _sensitivity(share: float | None) -> str:
+    """Rounded up, so that it never claims more than was shown."""
+    if share is None:
+        return ""
+    if not share < 1:
+        return "even a fault as large as the values could have stayed hidden"
+    if share <= 0:
+        return "any fault would have shown"
+    figure = Context(2, ROUND_CEILING).create_decimal(f"{share:.6g}")
+    size = f"{(100 * figure).normalize():f}%" if share >= _LEAST_PERCENTAGE else f"{figure.normalize():e} of a value"
+    return f"a fault of {size} or more would have shown"
+
+
 def gravest_first(results: Sequence[Result]) -> list[tuple[Finding, Result]]:
     """The findings of all the results, with the allowed ones last."""
     findings = [(finding, result) for result in results for finding in result.findings]
@@ -83,6 +112,7 @@ def finding_fields(finding: Finding) -> dict[str, list[str]]:
     can_allow = finding.verdict == "imprecise" and not finding.allowed
     fields = {
         "With" if finding.kind == "group" else "Also at": [_places(finding.places[1:])],
+        "Shows on": [finding.sample],
         "Cause": cause_lines(finding),
         "Evidence": list(finding.evidence),
         "Workaround": [finding.workaround],

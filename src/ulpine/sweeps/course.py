@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from ulpine.api.arguments import allowed_kinds, listed, progress_for, require_usable
+from ulpine.api.arguments import allowed_kinds, listed, progress_for, require_usable, sample_entries
 from ulpine.api.checking import check
 from ulpine.api.targets import require_folder
 from ulpine.backends import Identity, default_specs
 from ulpine.backends.spec import parse
 from ulpine.errors import UsageError
+from ulpine.graph.samples import samples_of
 from ulpine.graph.sizes import parsed_shapes
 from ulpine.graph.tensors import read_tensors
 from ulpine.judge.options import Progress
@@ -35,8 +36,7 @@ from ulpine.waiting import GLANCE, finished
 T = TypeVar("T")
 AnyPath: TypeAlias = str | os.PathLike[str]
 
-_TENSOR_ROLES = {"inputs": "input", "expected": "output"}
-_GIVEN_BY_JOB = ("on", "out", "progress", *_TENSOR_ROLES)
+_GIVEN_BY_JOB = ("on", "out", "progress", "inputs", "samples", "expected")
 _MOST_DEFAULT_JOBS = 4  # a check holds every tensor of its model, so memory runs out before cores do
 
 
@@ -59,13 +59,13 @@ def sweep(
         jobs: how many local processes check at once.
         scheduler: the address of a Dask scheduler, whose workers then do the checks.
         fresh: reuse no earlier result.
-        options: the other arguments of `check`. `inputs` and `expected` must be files.
+        options: the other arguments of `check`. `inputs`, `samples` and `expected` must be files.
     """
     settings = _settled(options)
     found = find_models(map(os.fspath, listed(models)))
     if not found:
         raise UsageError("There is no model to check; name at least one.")
-    shared = {role: _tensor_files(role, options[role]) for role in _TENSOR_ROLES if options.get(role) is not None}
+    shared = _tensor_files(*(options.get(name) for name in ("inputs", "samples", "expected")))
     ledger = None if out is None else Ledger(require_folder(user_path(out)))
     specs = [str(parse(spec)) for spec in listed(on)]
     progress = progress_for(progress)
@@ -90,11 +90,20 @@ def _settled(options: Mapping[str, Any]) -> dict[str, Any]:
     return settings | {"shapes": parsed_shapes(settings["shapes"] or {}), "allow": allow, "show": show}
 
 
-def _tensor_files(role: str, path: object) -> Files:
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"A sweep takes its {role} from a file, not from a {type(path).__name__}; save them as .npz.")
-    files = Files.at(user_path(path))
-    read_tensors(files.head, _TENSOR_ROLES[role], ())  # a damaged one is bad usage, not a failure of every model
+def _tensor_files(*arguments: Any) -> dict[str, Files]:
+    """The files of every sample, under such names as "samples 0" and "expected 0"."""
+    given, expected = sample_entries(*arguments)
+    for entry in (*given, *expected):
+        if not isinstance(entry, str | os.PathLike):
+            raise UsageError(
+                f"A sweep takes its tensors from a file, not from a {type(entry).__name__}; save them as .npz."
+            )
+    files, samples = {}, samples_of(given, expected)
+    for index, sample in enumerate(samples):
+        for argument, role, path in (("samples", "input", sample.inputs), ("expected", "output", sample.expected)):
+            if isinstance(path, Path):
+                files[f"{argument} {index}"] = Files.at(path)
+                read_tensors(path, role, ())  # a damaged one is bad usage, not a failure of every model
     return files
 
 
@@ -185,8 +194,8 @@ class _Course:
     def _start(self, name: str, own_inputs: Path | None, shared: Mapping[str, Files]) -> None:
         try:
             files = {"model": Files.of_model(name), **shared}
-            if own_inputs and "inputs" not in files:
-                files["inputs"] = Files.at(own_inputs)
+            if own_inputs and "samples 0" not in files:
+                files["samples 0"] = Files.at(own_inputs)
             stamps = _stamps(files)  # first, so that a change during the hashing shows
             digest = fingerprint(files, self.options, self.processors) if self.ledger else ""
             subject = _Subject(name, files, stamps, digest)

@@ -29,7 +29,7 @@ class Job:
 
     model: str  # as the report names it
     backend: str
-    files: Mapping[str, Files | Parcel]  # by argument of `check`: model, inputs, expected
+    files: Mapping[str, Files | Parcel]  # "model", and for each sample "samples N" and perhaps "expected N"
     options: Mapping[str, Any]  # its other arguments
     wants_repros: bool
     keeps_backend: bool  # open, for the next job of the same process
@@ -69,7 +69,13 @@ def perform(job: Job) -> Answer:
             for role, files in job.files.items():
                 paths[role] = files.head if isinstance(files, Files) else files.unpack(Path(scratch, role))
             out = Path(scratch, "repros") if job.wants_repros else None
-            result = _checked(job, out=out, **paths)
+            samples, expected = (
+                [paths[key] for key in paths if key.startswith(word)] for word in ("samples", "expected")
+            )
+            tensors = (
+                {"samples": samples, "expected": expected} if samples else {"expected": next(iter(expected), None)}
+            )
+            result = _checked(job, model=paths["model"], out=out, **tensors)
         except Exception as error:
             words = reason(error).replace(str(paths.get("model", job.model)), job.model)
             return Answer(unchecked(job.model, job.backend, words))

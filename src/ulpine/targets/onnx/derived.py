@@ -10,10 +10,11 @@ from ulpine.graph.cut import Piece
 from ulpine.graph.model import Graph
 from ulpine.graph.origins import origin_of
 from ulpine.judge.options import Options
-from ulpine.judge.results import PRECEDENCE, Finding, Result
+from ulpine.judge.results import Finding, Result
 from ulpine.ops.gradients.builder import Origin
 from ulpine.ops.record import Value
 from ulpine.targets.onnx.examine import examine
+from ulpine.targets.onnx.merging import merged
 
 
 def examine_both_ways(
@@ -29,38 +30,9 @@ def examine_both_ways(
 
 
 def _joined(forward: Result, backward: Result) -> Result:
-    """A node that both have stands once, with the worse of its two results."""
-    nodes = {node.place.label: node for node in forward.nodes}
-    for node in backward.nodes:
-        known = nodes.get(node.place.label)
-        if known is None or (known.status == "sound" and node.status != "sound"):
-            place = known.place if known else replace(node.place, index=len(nodes))
-            nodes[place.label] = replace(node, place=place)
-    findings = list(forward.findings)
-    renumbered = [nodes[node.place.label].place for node in backward.nodes]
-    for finding in backward.findings:
-        places = tuple(replace(place, index=renumbered[place.index].index) for place in finding.places)
-        links = tuple((renumbered[source].index, renumbered[reader].index) for source, reader in finding.links)
-        moved = replace(finding, places=places, links=links)
-        if not any(_repeats(moved, other) for other in forward.findings):
-            findings.append(moved)
     return replace(
-        forward,
-        findings=tuple(sorted(findings, key=lambda finding: PRECEDENCE.index(finding.verdict))),
-        nodes=tuple(nodes.values()),
-        outputs=forward.outputs + backward.outputs,
-        on_cpu=tuple(dict.fromkeys(forward.on_cpu + backward.on_cpu)),
-        by_fallback=tuple(sorted({*forward.by_fallback, *backward.by_fallback})),
-        notes=tuple(dict.fromkeys(forward.notes + backward.notes)),
-        views=forward.views + backward.views,
-        backend_runs=forward.backend_runs + backward.backend_runs,
-        seconds=forward.seconds + backward.seconds,
+        merged(forward, backward), outputs=forward.outputs + backward.outputs, views=forward.views + backward.views
     )
-
-
-def _repeats(finding: Finding, earlier: Finding) -> bool:
-    is_alike = (finding.verdict, finding.kind) == (earlier.verdict, earlier.kind)
-    return is_alike and set(finding.places) <= set(earlier.places) and (bool(finding.places) or finding == earlier)
 
 
 def retold(result: Result, graph: Graph) -> Result:

@@ -1,0 +1,90 @@
+"""From what the user gave as inputs and expected outputs to samples, each of which is one run of the model."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ulpine.errors import UsageError
+from ulpine.graph.files import require_file
+from ulpine.graph.given import Given, names_text
+from ulpine.graph.tensors import is_test_data_set
+from ulpine.paths import user_path
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str  # of its file, or "sample 2"
+    inputs: Given | None  # None if all are to be made
+    expected: Given | None = None
+
+
+def samples_of(inputs: Sequence[Given], expected: Sequence[Given]) -> list[Sample]:
+    """At least one. No file is read yet. Raises `UsageError` if an expected output belongs to no sample."""
+    given, answers = _spread(inputs), _spread(expected)
+    samples = [Sample(*entry) for entry in zip(_names(given), given, strict=True)] or [Sample("", None)]
+    if not answers:
+        return samples
+    if len(samples) == len(answers) == 1:
+        return [replace(samples[0], expected=answers[0])]
+    paths = [entry for entry in (*given, *answers) if isinstance(entry, Path)]
+    if len(paths) == len(given) + len(answers):
+        paired = _by_name(paths[: len(given)], paths[len(given) :])
+        return [replace(sample, expected=paired.get(index)) for index, sample in enumerate(samples)]
+    if len(answers) != len(samples):
+        raise UsageError(f"There are {len(samples)} samples; give `expected` as a list of as many, or as files.")
+    return [replace(sample, expected=answer) for sample, answer in zip(samples, answers, strict=True)]
+
+
+def _spread(entries: Sequence[Given]) -> list[Given]:
+    """Each path as a `Path`, and each folder of samples as what it holds."""
+    spread: list[Given] = []
+    for entry in entries:
+        if not isinstance(entry, str | os.PathLike):
+            spread.append(entry)
+        elif os.path.isdir(path := user_path(entry)):  # noqa: PTH112 (never raises)
+            spread += _in_folder(path)
+        else:
+            require_file(path)
+            spread.append(path)
+    return spread
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    """Only hidden names are skipped: a sample passed over in silence could make a check seem sound."""
+    try:
+        if is_test_data_set(folder):
+            return [folder]
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        # ONNX's test cases keep their model beside their data sets.
+        paths = [path for path in paths if path.suffix.lower() != ".onnx"]
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be read ({error.strerror}); check its permissions.") from error
+    if not paths:
+        raise UsageError(f"{folder} holds no tensor files; name a file, a folder of them or a test_data_set folder.")
+    return paths
+
+
+def _names(given: Sequence[Given]) -> list[str]:
+    uses = Counter(entry.name for entry in given if isinstance(entry, Path))
+    return [
+        (entry.name if uses[entry.name] == 1 else str(entry)) if isinstance(entry, Path) else f"sample {index}"
+        for index, entry in enumerate(given)
+    ]
+
+
+def _by_name(given: Sequence[Path], answers: Sequence[Path]) -> dict[int, Path]:
+    """By the position of its sample, each file of expected outputs. Their endings may differ."""
+    paired: dict[int, Path] = {}
+    for answer in answers:
+        matches = [index for index, path in enumerate(given) if path.name == answer.name]
+        matches = matches or [index for index, path in enumerate(given) if path.stem == answer.stem]
+        if len(matches) != 1 or paired.setdefault(matches[0], answer) != answer:
+            raise UsageError(
+                f"The expected outputs in {answer} belong to no one sample (the samples: "
+                f"{names_text(path.name for path in given)}); give each such file the name of its sample."
+            )
+    return paired

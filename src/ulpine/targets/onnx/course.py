@@ -1,0 +1,232 @@
+"""Which feeds a model is judged on: every sample of the user's, and then trials of Ulpine's own making."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ulpine.backends.protocol import Backend
+from ulpine.errors import UsageError
+from ulpine.graph.backward import backward_pass
+from ulpine.graph.branches import Turn
+from ulpine.graph.cut import Piece
+from ulpine.graph.given import fit_expected, names_text, overridden
+from ulpine.graph.inputs import Made, make, resized
+from ulpine.graph.model import Graph
+from ulpine.graph.samples import Sample
+from ulpine.graph.sizes import Shapes
+from ulpine.graph.trials.branches import branch_trials, turns_of, untaken, words_for
+from ulpine.graph.trials.edges import edge_trials
+from ulpine.graph.trials.empties import filling_trials, idle
+from ulpine.graph.trials.sizes import other_size, size_trials
+from ulpine.graph.trials.trial import Gap, Trial
+from ulpine.judge.options import Options
+from ulpine.judge.results import Finding, Result
+from ulpine.ops.record import Value
+from ulpine.targets.onnx.feeding import Feeding, is_dump
+from ulpine.targets.onnx.tally import Tally
+
+_MADE_INPUTS = "The inputs were made here. If the expected outputs come from others, give those with --inputs."
+_ONE_RUN = "a dump holds the tensors of one run"
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    sample: Sample
+    made: Made
+    expected: Mapping[str, Value]
+
+    @cached_property
+    def other_size(self) -> Mapping[str, Value] | None:
+        return other_size(self.made, self.made.recipe.seed)
+
+
+class Course:
+    """One model with its samples, ready to be judged on any backend."""
+
+    def __init__(
+        self, graph: Graph, samples: Sequence[Sample], shapes: Shapes | None, options: Options, gradients: bool = False
+    ) -> None:
+        """Raises `UsageError` unless some sample suits the model. The first that does is the main one."""
+        self._graph, self._samples, self._shapes = graph, samples, shapes
+        self._options, self._gradients = options, gradients
+        errors = []
+        for sample in samples:
+            try:
+                self._main = self._load(sample)
+                break
+            except UsageError as error:
+                errors.append(error)
+        else:
+            raise errors[0]
+        if gradients:
+            backward_pass(Piece(self.main.graph, self.main.feed), options.seed)
+
+    @property
+    def main(self) -> Made:
+        return self._main.made
+
+    def judge(self, backends: Sequence[Backend]) -> list[Result]:
+        """One result for each backend."""
+        if self._gradients and any(map(is_dump, backends)):
+            raise UsageError("A dump holds no backward pass; check it without --gradients.")
+        tallies = [self._start(backend) for backend in backends]
+        # Where the main feed did not run, Ulpine's own would only fail again.
+        working = [tally for tally in tallies if tally.result.judged and not _refusal(tally.result)]
+        running = [tally for tally in working if not is_dump(tally.backend)]
+        for sample in self._samples:
+            if sample is not self._main.sample:
+                self._add_sample(tallies, sample)
+        if running and self._main.sample.inputs is None:
+            for trials in size_trials(self.main, self._options.thorough):
+                self._try(running, trials)
+        if running and self._options.thorough:
+            for trial in edge_trials(self.main):
+                self._try(running, [trial])
+        for tally in working:
+            self._try_branches(tally)
+            self._try_idle_nodes(tally)
+        return [tally.total() for tally in tallies]
+
+    def _load(self, sample: Sample) -> _Loaded:
+        graph = overridden(self._graph, sample.inputs)
+        made = make(graph, sample.inputs, self._shapes, self._options.seed)
+        return _Loaded(sample, made, {} if sample.expected is None else fit_expected(graph, sample.expected))
+
+    def _start(self, backend: Backend) -> Tally:
+        loaded, main = self._main, self.main
+        result = Feeding(backend, main, self._options, self._gradients, loaded.other_size, loaded.expected).judge()
+        notes = [_MADE_INPUTS] if loaded.expected and main.graph.inputs and loaded.sample.inputs is None else []
+        if result.identity and main.sizes and _refusal(result) and (misfit := main.misfit):
+            # `make` has looked for other sizes already if shape inference foresaw this.
+            if not main.survey.misfits and (made := resized(main)):
+                self._main = replace(loaded, made=made)
+                return self._start(backend)
+            request = " ".join(f"--shape {entry}" for entry in main.recipe.requests(main.sizes))
+            notes.append(
+                f"The model rejects the sizes that Ulpine guessed, and no others were found ({misfit.reason}). "
+                f"Give the right ones in place of these: {request}"
+            )
+        result = self._on_sample(replace(result, notes=(*result.notes, *notes)), loaded)
+        return Tally(backend, result, turns_of(main))
+
+    def _add_sample(self, tallies: Sequence[Tally], sample: Sample) -> None:
+        try:
+            loaded = self._load(sample)
+        except UsageError as error:
+            for tally in tallies:
+                tally.leave_out(sample.name, str(error))
+            return
+        for tally in tallies:
+            if is_dump(tally.backend) or tally.result.identity is None:
+                tally.leave_out(sample.name, _ONE_RUN if is_dump(tally.backend) else "the backend did not start")
+                continue
+            options = self._options_for(tally, sample.name)
+            feeding = Feeding(tally.backend, loaded.made, options, self._gradients, expected=loaded.expected)
+            result = feeding.judge()
+            findings = feeding.with_repros(result.findings, tally.new_in(result), self._options.out)
+            tally.add_sample(self._on_sample(replace(result, findings=tuple(findings)), loaded))
+            tally.taken |= turns_of(loaded.made)
+
+    def _on_sample(self, result: Result, loaded: _Loaded) -> Result:
+        result = replace(result, inputs=loaded.made.phrases)
+        if len(self._samples) == 1:
+            return result
+        name = loaded.sample.name
+        is_unpaired = loaded.sample.expected is None and any(other.expected is not None for other in self._samples)
+        return replace(
+            result,
+            findings=tuple(replace(finding, sample=name) for finding in result.findings),
+            tried=(f"{name} (no expected outputs)" if is_unpaired else name, *result.tried),
+        )
+
+    def _try_branches(self, tally: Tally) -> None:
+        given_up: set[Turn] = set()
+        while way := untaken(self.main, tally.taken, given_up):
+            given_up.add(way[-1])
+            if is_dump(tally.backend):
+                tally.untried(f"{words_for(way[-1])}: {_ONE_RUN}")
+            elif self._try([tally], branch_trials(self.main, way, self._options.thorough)):
+                tally.taken.update(way)
+
+    def _try_idle_nodes(self, tally: Tally) -> None:
+        def labels() -> list[str]:
+            return idle(self.main, [node.place.label for node in tally.result.nodes if 0 in (node.shape or ())])
+
+        if labels() and not is_dump(tally.backend):
+            self._try([tally], filling_trials(self.main, labels()))
+        if left := labels():
+            tally.untried(f"nodes that computed nothing, as their results were empty: {names_text(left, most=4)}")
+
+    def _try(self, tallies: Sequence[Tally], alternatives: Iterable[Trial | Gap]) -> bool:
+        """Gives each backend the trials in turn until it has been judged on one. Tells whether all have."""
+        waiting = list(tallies)
+        for trial in alternatives:
+            for tally in list(waiting):
+                if isinstance(trial, Gap):
+                    tally.untried(trial.words)
+                elif obstacle := self._add_trial(tally, trial):
+                    tally.untried(f"{trial.words}: {obstacle}")
+                else:
+                    tally.tried(trial.words)
+                    waiting.remove(tally)
+            if not waiting:
+                break
+        return not waiting
+
+    def _add_trial(self, tally: Tally, trial: Trial) -> str:
+        """Returns what kept the trial from counting, if anything did."""
+        candidate, main = trial.candidate, self.main
+        turns = turns_of(candidate)
+        # Dense and edge values for each node are worth their cost only on nodes that have not had them.
+        thorough = self._options.thorough and (candidate.graph is not main.graph or not turns <= tally.taken)
+        options = replace(self._options_for(tally, trial.name), repeat=1, thorough=thorough)
+        is_resized = isinstance(candidate, Made) and candidate.sizes != main.sizes
+        feeding = Feeding(tally.backend, candidate, options, self._gradients, main.feed if is_resized else None)
+        try:
+            result = feeding.judge()
+        except UsageError as error:  # there is no backward pass for these inputs
+            return str(error)
+        tally.charge(result)
+        new, refusal = tally.new_in(result), _refusal(result)
+        if new and (reason := candidate.rejection(main, by_values=True)):
+            return f"the model rejects it: {reason}"
+        counted = [finding for finding in result.findings if _is_the_backends(finding)]
+        counted += [refusal] if refusal and feeding.crashes() else []
+        faults, doubts = [one for one in new if one in counted], [one for one in new if one not in counted]
+        if refusal and not faults:
+            return f"the backend fails on it: {_first_line(refusal)}"
+        if (damage := next((one for one in doubts if one.verdict == "model-fault"), None)) and not faults:
+            return f"the model rejects it: {_first_line(damage)}"
+        counted = feeding.with_repros(counted, faults, self._options.out)
+        tally.add_trial(result, [replace(finding, sample=trial.name) for finding in counted])
+        tally.taken |= turns
+        for doubt in [one for one in doubts if one.verdict == "undecided"][:1]:
+            tally.untried(f"part of {trial.name}: {_first_line(doubt)}")
+        return ""
+
+    def _options_for(self, tally: Tally, name: str) -> Options:
+        """For a further feed. Most of its findings are repeats, which need no workaround and no repro."""
+        options = self._options
+        known = {finding.kind for finding in tally.result.findings if finding.verdict == "imprecise"}
+        return replace(
+            options,
+            allow=options.allow | known,
+            out=None,
+            show=(),
+            progress=lambda stage, done, total: options.progress(f"{name}: {stage}", done, total),
+        )
+
+
+def _is_the_backends(finding: Finding) -> bool:
+    """Whether it holds whoever chose the inputs. A weak formula counts by its share of the outputs, so it does not."""
+    return finding.verdict in ("wrong", "imprecise") and finding.kind != "weak-formula"
+
+
+def _refusal(result: Result) -> Finding | None:
+    return next((finding for finding in result.findings if finding.kind == "backend"), None)
+
+
+def _first_line(finding: Finding) -> str:
+    return finding.cause.strip().partition("\n")[0]

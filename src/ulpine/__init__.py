@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ulpine.api.checking import check
     from ulpine.api.doctoring import doctor
     from ulpine.api.exporting import export_web
+    from ulpine.api.exposing import expose
     from ulpine.api.gradients import gradient
     from ulpine.api.inspecting import inspect
     from ulpine.api.session import Session
@@ -42,6 +43,7 @@ __all__ = [
     "check",
     "doctor",
     "export_web",
+    "expose",
     "gradient",
     "inspect",
     "sweep",
@@ -52,6 +54,7 @@ _HOMES = {
     "check": "api.checking",
     "doctor": "api.doctoring",
     "export_web": "api.exporting",
+    "expose": "api.exposing",
     "gradient": "api.gradients",
     "bisect": "api.bisecting",
     "inspect": "api.inspecting",

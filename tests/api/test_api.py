@@ -35,6 +35,7 @@ def test_the_public_names():
         "check",
         "doctor",
         "export_web",
+        "expose",
         "gradient",
         "inspect",
         "sweep",

@@ -14,6 +14,7 @@ from ulpine.cli.check import check
 from ulpine.cli.console import prepare_streams, unwind_on_signals
 from ulpine.cli.doctor import doctor
 from ulpine.cli.export_web import export_web
+from ulpine.cli.expose import expose
 from ulpine.cli.inspect import inspect
 from ulpine.cli.run import run
 from ulpine.version import __version__
@@ -26,7 +27,7 @@ class _InOrder(click.Group):
 
 @click.group(
     cls=_InOrder,
-    commands=[check, run, doctor, bisect, inspect, export_web],
+    commands=[check, run, doctor, bisect, inspect, expose, export_web],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True},
 )
 @click.version_option(__version__, message="ulpine %(version)s")

@@ -32,16 +32,20 @@ def save(graph: Graph, path: Path) -> None:
     path.write_bytes(model.SerializeToString())
 
 
+def inferred(graph: Graph) -> onnx.ModelProto:
+    """The graph with what shape inference finds of its tensors, but with no outputs and no data of large weights."""
+    nowhere = {id(weight): _Place("", 0, 0) for weight in _large_weights(graph)}
+    return onnx.shape_inference.infer_shapes(_referring(replace(graph, outputs=()), nowhere), data_prop=True)
+
+
 def with_typed_outputs(graph: Graph) -> Graph:
     """The graph with the types and shapes that its outputs lack, as far as shape inference finds them."""
     if all(port.dtype is not None or port.container is not None for port in graph.outputs):
         return graph
-    nowhere = {id(weight): _Place("", 0, 0) for weight in _large_weights(graph)}
-    model = _referring(replace(graph, outputs=()), nowhere)
-    inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
+    types = inferred(graph).graph.value_info
     known = {
         **graph.annotated,
-        **from_proto(helper.make_model(helper.make_graph([], "types", [], [], value_info=inferred))).annotated,
+        **from_proto(helper.make_model(helper.make_graph([], "types", [], [], value_info=types))).annotated,
         **{port.name: port for port in graph.inputs},
     }
     outputs = []

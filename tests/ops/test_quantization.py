@@ -11,7 +11,7 @@ from tests.support.calls import accepts, f32, results
 from tests.support.graphs import normal
 from ulpine.graph.cases import case_graphs
 from ulpine.numerics.formats import is_float
-from ulpine.ops import block_quantized, compute, records
+from ulpine.ops import compute, records
 
 MODULES = ("quantize", "integer_products", "quantized_layers", "block_quantized")
 QUANTIZED = [record for record in records().values() if record.reference.__module__.endswith(MODULES)]
@@ -143,16 +143,6 @@ def test_dequantize_may_scale_the_zero_point_apart_only_when_lenient():
 def test_dequantize_has_the_type_of_its_scale():
     (result,) = results("DequantizeLinear", np.int8([1]), np.float16(0.5))
     assert result.dtype == np.float16
-
-
-def test_nbits_gives_the_same_in_pieces(monkeypatch):
-    calls = [call_in(*case) for case in cases(records()["com.microsoft", "MatMulNBits"], 2)]
-    whole = [compute(call)[0] for call in calls]
-    monkeypatch.setattr(block_quantized, "_AT_ONCE", 300)
-    for call, expected in zip(calls, whole, strict=True):
-        (pieces,), rounding = compute(call), rounding_for(call, expected)
-        np.testing.assert_allclose(pieces.value, expected.value, rtol=1e-9, atol=1e-12)
-        np.testing.assert_allclose(pieces.allowance(rounding), expected.allowance(rounding), rtol=1e-4)
 
 
 def test_int8_activations_are_allowed_seven_deviations():

@@ -11,7 +11,7 @@ import numpy as np
 
 from ulpine.errors import NoReferenceError
 from ulpine.graph.model import Graph
-from ulpine.numerics.formats import DType
+from ulpine.numerics.formats import DType, converted
 from ulpine.ops import compute
 from ulpine.ops.node import Node
 from ulpine.ops.record import Call, Value
@@ -38,8 +38,7 @@ def stored(value: Value, dtype: DType | None) -> Value:
         return dict(zip(value, stored(np.array(list(value.values())), dtype).tolist(), strict=True))
     if not isinstance(value, np.ndarray) or dtype is None:
         return value
-    with np.errstate(over="ignore", invalid="ignore"):
-        return value.astype(dtype, copy=False)
+    return converted(value, dtype)
 
 
 def exact_step(call: Call) -> list[Typed]:

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
 from ulpine.errors import NoReferenceError
-from ulpine.numerics.formats import BFLOAT16, FLOAT16, Array, widen
+from ulpine.numerics.formats import BFLOAT16, FLOAT16, Array, converted, widen
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.arguments import axis_of, bounded, declared
+from ulpine.ops.blockwise import Matrix, times_matrix
+from ulpine.ops.matmul import held
 from ulpine.ops.quantize import scales
 from ulpine.ops.record import Call, Case, Result, operator
 from ulpine.ops.samples import pick
 from ulpine.ops.samples import size as between
 from ulpine.ops.specimens import Rng, filled
 from ulpine.ops.summation import matmul
-from ulpine.ops.term import Bound, Term, both, constant, in_blocks, operand, optional_operand
+from ulpine.ops.term import Bound, Term, both, constant, operand, optional_operand
 
-# Weights are dequantised this many at a time: a language model's largest matrix would take gigabytes in float64.
-_AT_ONCE = 1 << 22
 # The roundoff of the formats to which `accuracy_level` lets a kernel convert its factors.
 _CONVERSIONS = {2: FLOAT16.u, 3: BFLOAT16.u}
-_INT8_LEVEL = 4
+INT8_LEVEL = 4
 # Errors are carried through a product at 5.2 deviations, which counts on bounds that overstate them. Those of
 # quantising fill their bound, and a language model has 1e9 outputs: this makes it 7.3, passed once in 3e12.
 _TAIL = 1.4
@@ -34,12 +35,17 @@ _NF4_ABOVE = (0.0795802996, 0.160930201, 0.246112302, 0.337915242, 0.44070983, 0
 _LEVELS = (np.array([*_FP4, *-_FP4]), np.array([*np.negative(_NF4_BELOW), 0, *_NF4_ABOVE]))
 
 
-def _unpacked(packed: Array, bits: int) -> Array:
+def unpacked(packed: Array, bits: int) -> Array:
     """The codes in the bytes of the last axis, lowest bits first."""
     if bits not in (2, 4, 8):
         raise NoReferenceError(f"weights of {bits} bits are not known")
-    codes = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8(2**bits - 1)
-    return np.asarray(codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits))
+    # Each byte becomes a word with a byte for each of its codes, which takes only passes that vectorise.
+    count = 8 // bits
+    words = packed.astype(f"<u{count}", order="C")
+    for half in (count // 2, count // 4)[: count // 2]:
+        words |= words << (8 - bits) * half
+    words &= int.from_bytes(bytes([2**bits - 1] * count))
+    return words.view(np.uint8)
 
 
 def int8_error(peak: Array) -> Array:
@@ -47,48 +53,66 @@ def int8_error(peak: Array) -> Array:
     return np.asarray(_TAIL * peak / 254)
 
 
-def _activations(call: Call) -> Term:
-    """The first factor, with the error that `accuracy_level` lets a kernel give it."""
-    a, level, block = operand(call, 0), call.attr("accuracy_level", 0), call.attr("block_size")
+def as_converted(a: Term, level: int, block: int) -> Term:
+    """The first factor, with the error that an `accuracy_level` lets a kernel give it."""
 
     def slack(rounding: Rounding) -> Bound:
         size = np.abs(a.value)
-        if level != _INT8_LEVEL:
+        if level != INT8_LEVEL:
             return _CONVERSIONS[level] * size
         depth = size.shape[-1]
         span = max(block, 128) if rounding.shader else block  # shaders take blocks of at least 128
         peaks = np.maximum.reduceat(size, np.arange(0, depth, span), -1)
         return int8_error(peaks.take(np.arange(depth) // span, -1))
 
-    return Term(a.value, (a,), both, slack) if level == _INT8_LEVEL or level in _CONVERSIONS else a
+    return Term(a.value, (a,), both, slack) if level == INT8_LEVEL or level in _CONVERSIONS else a
 
 
-def _weights(call: Call, columns: slice) -> Term:
-    """Some columns of the dequantised (K, N) matrix."""
-    depth, width, bits = call.attr("K"), call.attr("N"), call.attr("bits", 4)
-    blocks = -(-depth // call.attr("block_size"))
-    block_of = call.tensor(4)[:depth] if call.has(4) else np.arange(depth) // call.attr("block_size")
-    weights = _unpacked(call.tensor(1).reshape(width, -1)[columns], bits)[:, :depth].astype(np.float64)
-    if call.has(3):
-        zero = call.tensor(3).reshape(width, -1)[columns]
-        weights -= (_unpacked(zero, bits) if zero.dtype == np.uint8 else widen(zero)).take(block_of, 1)
-    else:
-        weights -= 2 ** (bits - 1)
+@dataclass(frozen=True)
+class Packed:
+    """A quantised matrix. Each array has a row for each of its columns, cut into blocks along the second axis."""
 
-    def times(scale: Array) -> Array:
-        return np.asarray(weights * widen(scale.reshape(width, blocks)[columns]).take(block_of, 1)).T
+    codes: Array  # (width, bytes)
+    scales: Term  # (width, blocks)
+    zeros: Array | None  # (width, bytes) if packed as the codes are, or else (width, blocks)
+    bits: int
+    depth: int
+    block: int
+    groups: Array | None = None  # the block of each row, if they are not in order
 
-    value, conversion = times(call.tensor(2)), _CONVERSIONS.get(call.attr("accuracy_level"), 0)
-    return Term(
-        value,
-        (Term(call.tensor(2), operand=2),),
-        lambda error: np.abs(times(error)),
-        lambda rounding: (rounding.u + conversion) * np.abs(value),
-    )
+    def matrix(self, level: int = 0) -> Matrix:
+        # The product with the scale is rounded, as is the scale, and `accuracy_level` may allow a conversion.
+        conversion = _CONVERSIONS.get(level, 0)
+        return Matrix(self.scales, self.depth, len(self.codes), self._columns, lambda r: 2 * r.u + conversion)
+
+    def _columns(self, scales: Array, some: slice, dtype: type) -> Array:
+        codes, scale = unpacked(self.codes[some], self.bits), converted(scales[some], dtype)
+        count, blocks = scale.shape
+
+        def of_each_code(parameter: Array) -> Array:
+            return (parameter if self.groups is None else parameter.take(self.groups, 1))[:, :, None]
+
+        if self.groups is not None:
+            codes = codes[:, : self.depth, None]
+        elif codes.shape[1] == blocks * self.block:
+            codes = codes.reshape(count, blocks, self.block)
+        else:
+            raise ValueError(f"a column has {codes.shape[1]} weights, not {blocks} blocks of {self.block}")
+        # Differences of codes are taken in the narrowest type that holds them.
+        steps = codes.view(np.int8) if self.bits < 8 else codes.astype(np.int16)
+        if self.zeros is None:
+            steps -= 2 ** (self.bits - 1)
+        elif self.zeros.dtype == np.uint8:
+            steps -= of_each_code(unpacked(self.zeros[some], self.bits)[:, :blocks].astype(steps.dtype))
+        else:
+            steps = steps - of_each_code(widen(self.zeros[some]))
+        weights: Array = steps.astype(dtype)
+        weights *= of_each_code(scale)
+        return weights.reshape(count, -1)[:, : self.depth].T
 
 
 def _nbits_cases(rng: Rng) -> Iterator[Case]:
-    for bits, level in ((2, 0), (4, 0), (8, 0), (4, _INT8_LEVEL)):
+    for bits, level in ((2, 0), (4, 0), (8, 0), (4, INT8_LEVEL)):
         block, depth, width = pick(rng, (16, 32)), 8 * between(rng, 2, 16), between(rng, 1, 24)
         blocks = -(-depth // block)
         a = filled(rng, [between(rng, 1, 2), between(rng, 1, 5), depth])
@@ -103,14 +127,21 @@ def _nbits_cases(rng: Rng) -> Iterator[Case]:
 def matmul_nbits(call: Call) -> Result:
     if call.attr("weight_prepacked"):
         raise NoReferenceError("weights that are prepacked for one provider cannot be read")
-    a, bias, width = _activations(call), optional_operand(call, 5), call.attr("N")
+    depth, width, block = (call.node.attrs[name] for name in ("K", "N", "block_size"))
+    level, bias = call.attr("accuracy_level", 0), optional_operand(call, 5)
+    a = as_converted(operand(call, 0), level, block)
     if call.tensor(1).size == 0:  # an omitted projection
         return Result(np.zeros((*a.value.shape[:-1], width)) + (0 if bias is None else bias.value))
-
-    def product(columns: slice) -> Term:
-        return matmul(a, _weights(call, columns), None if bias is None else bias.moved(lambda x: x[columns]))
-
-    return in_blocks(product, width, step=max(_AT_ONCE // call.attr("K"), 1))
+    weights = Packed(
+        codes=call.tensor(1).reshape(width, -1),
+        scales=held(call, 2).reshape(width, -(-depth // block)),
+        zeros=call.tensor(3).reshape(width, -1) if call.has(3) else None,
+        bits=call.attr("bits", 4),
+        depth=depth,
+        block=block,
+        groups=call.tensor(4)[:depth] if call.has(4) else None,
+    )
+    return times_matrix(a, weights.matrix(level), bias).result()
 
 
 def _bnb4_cases(rng: Rng) -> Iterator[Case]:
@@ -124,7 +155,7 @@ def _bnb4_cases(rng: Rng) -> Iterator[Case]:
 @operator("MatMulBnb4", domain="com.microsoft", cases=_bnb4_cases)
 def matmul_bnb4(call: Call) -> Result:
     depth, width = call.attr("K"), call.attr("N")
-    codes = _unpacked(call.tensor(1).reshape(-1, 1), 4)[:, ::-1].reshape(-1)[: depth * width]  # the high bits first
+    codes = unpacked(call.tensor(1).reshape(-1, 1), 4)[:, ::-1].reshape(-1)[: depth * width]  # the high bits first
     peaks = operand(call, 2).moved(lambda x: x.reshape(-1).repeat(call.attr("block_size"))[: codes.size])
     weights = (constant(_LEVELS[call.attr("quant_type")][codes], rounded=True) * peaks).reshape(width, depth)
     return matmul(operand(call, 0), weights.transpose(1, 0) if call.attr("transB", 1) else weights).result()
@@ -157,7 +188,7 @@ def gather_block_quantized(call: Call) -> Result:
     inside = ((indices >= -size) & (indices < size)).ravel()  # unlike Gather's, other indices select zeros
     rows = np.where(inside, indices.ravel(), 0) % size
     codes = table.take(rows, gathered)
-    codes = _unpacked(codes, bits) if table.dtype == np.uint8 else codes
+    codes = unpacked(codes, bits) if table.dtype == np.uint8 else codes
     positions = [rows if axis == gathered else np.arange(length) for axis, length in enumerate(codes.shape)]
     block = call.attr("block_size", 128)
     positions[blocked] = positions[blocked] // block if block else 0 * positions[blocked]
@@ -168,7 +199,7 @@ def gather_block_quantized(call: Call) -> Result:
 
     zero: Bound = 2 ** (bits - 1) if table.dtype == np.uint8 else 0
     if call.has(3):
-        zero = of_each_code(_unpacked(call.tensor(3), bits) if table.dtype == np.uint8 else call.tensor(3))
+        zero = of_each_code(unpacked(call.tensor(3), bits) if table.dtype == np.uint8 else call.tensor(3))
     value = (codes.astype(np.float64) - zero) * of_each_code(call.tensor(2))
     np.moveaxis(value, gathered, 0)[~inside] = 0
     value = value.reshape(bounded([*codes.shape[:gathered], *indices.shape, *codes.shape[gathered + 1 :]]))

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from onnx import helper
 
-from ulpine.numerics.formats import FLOAT32, Array, DType, format_of, is_float, widen
+from ulpine.numerics.formats import FLOAT32, Array, DType, converted, format_of, is_float, widen
 from ulpine.ops.arguments import declared, error_of, nearest, observed, type_attr
 from ulpine.ops.record import Call, Case, Errors, Result, Value, operator
 from ulpine.ops.specimens import Rng, filled, some_shape
@@ -26,7 +26,7 @@ def limits(dtype: DType) -> tuple[float, float]:
 def to_float(x: Array, dtype: DType, saturate: bool = True) -> Array:
     """`x` rounded to a float type. Only types of one byte saturate, and those with no NaN always do."""
     if dtype.itemsize > 1:
-        return (x if x.dtype.kind in "biuf" else x.astype(np.float32)).astype(dtype, copy=False)
+        return converted(x if x.dtype.kind in "biuf" else x.astype(np.float32), dtype)
     wide = x.astype(np.float64)
     return np.asarray(np.clip(wide, *limits(dtype)) if saturate else wide).astype(dtype)
 
@@ -134,10 +134,10 @@ def _as_bool(x: Array) -> Result:
 def _as_declared(call: Call) -> Array:
     """The first operand as its declared type would hold it."""
     x: Array = call.values[0]
-    return x.astype(declared(call, 0), copy=False) if is_float(x.dtype) else x
+    return converted(x, declared(call, 0)) if is_float(x.dtype) else x
 
 
-def _converted(call: Call, dtype: DType) -> Result:
+def _cast_to(call: Call, dtype: DType) -> Result:
     x = _as_declared(call)
     if x.dtype == dtype:
         return Result(x, dtype=dtype)
@@ -165,12 +165,12 @@ def _cast_cases(rng: Rng) -> Iterator[Case]:
 
 @operator("Cast", cases=_cast_cases)
 def cast(call: Call) -> Result:
-    return _converted(call, type_attr(call, "to"))
+    return _cast_to(call, type_attr(call, "to"))
 
 
 @operator("CastLike", cases=lambda rng: (Case([x, np.zeros(1, dtype)]) for x, dtype in _conversions(rng)))
 def cast_like(call: Call) -> Result:
-    return _converted(call, declared(call, 1))
+    return _cast_to(call, declared(call, 1))
 
 
 def _bit_cast_cases(rng: Rng) -> Iterator[Case]:

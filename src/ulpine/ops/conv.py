@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
 from ulpine.numerics.formats import Array
+from ulpine.ops.parallel import for_each
 from ulpine.ops.record import Call, Case, Result, operator
 from ulpine.ops.samples import FLOATS, normal, pick, size
 from ulpine.ops.sliding import Axis, draw_geometry, sliding_axes, spatial_part, split_padding, unpadded, windows
@@ -30,20 +32,22 @@ def convolve(x: Array, w: Array, attrs: Mapping[str, Any]) -> Array:
     rank, places = len(axes), [axis.places for axis in axes]
     depth, row = math.prod(w.shape[1:]), math.prod(places[1:])
     filters = w.reshape(groups, len(w) // groups, depth)
-    y = np.zeros((len(x), groups, len(w) // groups, places[0] * row), x.dtype)
+    y = (np.empty if depth else np.zeros)((len(x), groups, len(w) // groups, places[0] * row), x.dtype)
     if y.size and depth:
         view = np.moveaxis(windows(x, axes), range(-rank, 0), range(2, 2 + rank))
         view = view.reshape(len(x), groups, w.shape[1], *view.shape[2:])
         pointwise = all(axis.kernel == axis.stride == 1 for axis in axes)  # its columns are the input itself
         rows = places[0] if pointwise else min(max(_COLUMNS // (depth * row), 256 // row, 1), places[0])
         together = max(_COLUMNS // (depth * row * rows), 1)
-        for image in range(len(x)):
-            for first in range(0, groups, together):
-                some = slice(first, first + together)
-                for top in range(0, places[0], rows):
-                    block = spatial_part(view[image, some], [slice(top, top + rows), *[slice(None)] * (rank - 1)])
-                    columns = np.ascontiguousarray(block).reshape(len(block), depth, -1)
-                    np.matmul(filters[some], columns, out=y[image, some, :, top * row : (top + rows) * row])
+
+        def multiply(where: tuple[int, int, int]) -> None:
+            image, first, top = where
+            some = slice(first, first + together)
+            block = spatial_part(view[image, some], [slice(top, top + rows), *[slice(None)] * (rank - 1)])
+            columns = np.ascontiguousarray(block).reshape(len(block), depth, -1)
+            np.matmul(filters[some], columns, out=y[image, some, :, top * row : (top + rows) * row])
+
+        for_each(multiply, list(product(range(len(x)), range(0, groups, together), range(0, places[0], rows))))
     return y.reshape(len(x), len(w), *places)
 
 

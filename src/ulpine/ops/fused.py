@@ -13,7 +13,7 @@ from ulpine.numerics.formats import Array
 from ulpine.ops.activations import GELU, GELU_TANH, named_activation, swish
 from ulpine.ops.conv import conv_cases, convolution
 from ulpine.ops.integer_products import number, some_codes
-from ulpine.ops.matmul import gemm_cases, general_product, scaled_matmul
+from ulpine.ops.matmul import gemm_cases, general_product, held, scaled_matmul
 from ulpine.ops.norms import EPSILON, group_normalised, normalise
 from ulpine.ops.quantize import scales
 from ulpine.ops.record import Call, Case, Result, operator
@@ -153,7 +153,7 @@ def fused_matmul(call: Call) -> Result:
             order = [*order[1:-1], 0, order[-1]]
         if call.attr(f"trans{letter}", 0):
             order[-2:] = order[-2:][::-1]
-        return operand(call, index).transpose(*order)
+        return (held if index else operand)(call, index).transpose(*order)
 
     return scaled_matmul(arranged(0, "A"), arranged(1, "B"), call.attr("alpha", 1.0)).result()
 

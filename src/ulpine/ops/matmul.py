@@ -13,12 +13,11 @@ from ulpine.numerics.compare import finite_part
 from ulpine.numerics.formats import Array, is_float, widen
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.arguments import in_range
+from ulpine.ops.blockwise import Matrix, times_matrix
 from ulpine.ops.record import Call, Case, Result, operator
 from ulpine.ops.samples import FLOATS, normal, pick, size, sizes
 from ulpine.ops.summation import matmul, products
-from ulpine.ops.term import Term, concatenated, in_blocks, operand, optional_operand
-
-VAST = 2**24  # elements
+from ulpine.ops.term import Term, concatenated, operand, optional_operand
 
 
 def _matmul_cases(rng: Generator) -> Iterator[Case]:
@@ -34,26 +33,19 @@ def _matmul_cases(rng: Generator) -> Iterator[Case]:
 def matrix_multiply(call: Call) -> Result:
     if not is_float(call.tensor(0).dtype):
         return Result(call[0] @ call[1])
-    a, b = operand(call, 0), Term(call.tensor(1), operand=1)
-    if b.value.ndim != 2:
-        return matmul(a, operand(call, 1)).result()
-    return _by_columns(b.value, lambda columns: matmul(a, _widened(b, columns)))
+    return scaled_matmul(operand(call, 0), held(call, 1)).result()
 
 
-def _widened(matrix: Term, columns: slice) -> Term:
-    """Some columns of a matrix that is still in its own type."""
-    return matrix.moved(lambda x: widen(x[..., columns]))
+def held(call: Call, index: int) -> Term:
+    """An operand that is not widened yet: a large matrix never is."""
+    return Term(call.tensor(index), operand=index)
 
 
-def _by_columns(matrix: Array, product: Callable[[slice], Term]) -> Result:
-    """A product with a matrix. A vast one, such as a vocabulary, is never held in float64 as a whole."""
-    if matrix.size <= VAST:
-        return product(slice(None)).result()
-    return in_blocks(product, matrix.shape[-1], step=max(VAST // 16 // len(matrix), 1))
-
-
-def scaled_matmul(a: Term, b: Term, alpha: float, bias: Term | None = None) -> Term:
+def scaled_matmul(a: Term, b: Term, alpha: float = 1, bias: Term | None = None) -> Term:
     """alpha·a·b + bias. The factor may be folded into an operand, which rounds every product once more."""
+    if b.value.ndim == 2:
+        return times_matrix(a.scaled(alpha), Matrix.plain(b), bias)
+    b = b.moved(widen)
     return matmul(a.scaled(alpha), b, bias) if a.value.size <= b.value.size else matmul(a, b.scaled(alpha), bias)
 
 
@@ -73,19 +65,16 @@ def _oriented(call: Call, index: int) -> Callable[[Array], Array]:
     return lambda x: x.swapaxes(-1, -2) if flipped else x
 
 
-def general_product(call: Call, columns: slice = slice(None)) -> Term:
-    a = operand(call, 0).moved(_oriented(call, 0))
-    b = _widened(Term(call.tensor(1), operand=1).moved(_oriented(call, 1)), columns)
+def general_product(call: Call) -> Term:
+    a, b = operand(call, 0).moved(_oriented(call, 0)), held(call, 1).moved(_oriented(call, 1))
     bias, beta = optional_operand(call, 2), call.attr("beta", 1.0)
-    if bias and bias.value.shape[-1:] > (1,):
-        bias = bias[..., columns]
     return scaled_matmul(a, b, call.attr("alpha", 1.0), bias.scaled(beta) if bias and beta else None)
 
 
 @operator("Gemm", cases=gemm_cases, products=True)
 def gemm(call: Call) -> Result:
     if is_float(call.tensor(0).dtype):
-        return _by_columns(_oriented(call, 1)(call.tensor(1)), partial(general_product, call))
+        return general_product(call).result()
     alpha, beta = call.attr("alpha", 1.0), call.attr("beta", 1.0)
     y, c = _oriented(call, 0)(call[0]) @ _oriented(call, 1)(call[1]), call[2] if call.has(2) else 0
     return Result(y + c if alpha == beta == 1 else (alpha * y + beta * c).astype(y.dtype))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ulpine.numerics.formats import BFLOAT16, FLOAT32, Array, DType, Format, format_of, is_float, widen
+from ulpine.numerics.formats import BFLOAT16, FLOAT32, Array, DType, Format, converted, format_of, is_float, widen
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.arguments import axis_of, declared, error_of, is_power_of_two, nearest, observed, type_attr
 from ulpine.ops.cast import limits, to_float
@@ -19,7 +19,7 @@ _UINT8 = np.dtype(np.uint8)
 
 def real(call: Call, index: int) -> Array:
     """An operand of any numeric type in float64. An omitted zero point is 0."""
-    return np.asarray(call.tensor(index).astype(np.float64, copy=False)) if call.has(index) else np.zeros(())
+    return converted(np.asarray(call.tensor(index)), np.float64) if call.has(index) else np.zeros(())
 
 
 def scales(rng: Rng, *shape: int) -> Array:

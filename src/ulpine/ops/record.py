@@ -93,7 +93,7 @@ class Result:
             stored = rounding.result
             # Processors and GPUs may flush float32 subnormals to zero. Those of float16 are real, and evenly spaced.
             floor = max(stored.tiny * stored.u, _FLUSHED) if stored.tiny > _FLUSHED else stored.tiny
-            total = np.asarray(np.abs(self.value, dtype=np.float64))
+            total = np.asarray(np.abs(widen(self.value)))
             total *= stored.u
             total += floor
             total += slack

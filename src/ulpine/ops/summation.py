@@ -24,6 +24,9 @@ _SCATTER = 3
 SHORT = 48
 # A long sum is examined in stretches, lest roundings that lean up in one hide those that lean down in another.
 _STRETCHES = 8
+# Sizes are multiplied in float32 if their largest lies between the outer two: then no sum of products of squares
+# overflows, and sizes 1e18 times smaller are still held. Below the middle one they are scaled up, lest those underflow.
+_FAINTEST, _FAINT, _LOUDEST = 1e-20, 2.0**-4, 1e7
 
 
 def count(x: Array, axes: Axes) -> int:
@@ -71,7 +74,7 @@ def losses(sizes: Array, whole: Array, r: Rounding) -> list[Array]:
     return lost
 
 
-def scattered(worst: Array, squares: Array) -> Array:
+def scattered(worst: Bound, squares: Bound) -> Array:
     """The bound on a sum of errors, from the sum of their bounds and the sum of their bounds' squares."""
     return np.asarray(np.fmin(worst, _SCATTER * np.sqrt(squares)))
 
@@ -117,38 +120,57 @@ def products(bilinear: Bilinear, a: Term, b: Term, terms: int, bias: Term | None
         value += bias.value
 
     def slack(r: Rounding) -> Array:
-        share = r.sum_of(terms) / 2  # of the two parts of `largest_partial`, which is taken in place here
-        error = _of_sizes(bilinear, a.value, b.value, share, wide=r.accumulator.bits > FLOAT32.bits)
-        floor: Bound = terms * _flushed(r)
-        if bias is not None:
-            floor = floor + share * np.abs(bias.value)  # the accumulator may start from the bias
-            if r.u > r.accumulator.u:  # or the sum is stored in the narrow format before the bias is added
-                error += r.u * np.abs(value - bias.value)
-        net = np.abs(value)
-        net *= share
-        error += net
-        error += floor
-        return error
+        (sizes,) = _of_sizes(bilinear, a.value, b.value, wide=r.accumulator.bits > FLOAT32.bits)
+        return product_slack(sizes, value, terms, bias, r)
 
     def carry(of_a: Array | None, of_b: Array | None, of_bias: Array | None = None) -> Bound:
         pairs = [(x, y) for x, y in ((of_a, b.value), (a.value, of_b)) if x is not None and y is not None]
         if not pairs:
             return both(of_bias)
-        worst = both(*(_of_sizes(bilinear, x, y) for x, y in pairs))
-        squares = both(*(_of_sizes(bilinear, np.square(x), np.square(y)) for x, y in pairs))
-        return both(scattered(np.asarray(worst), np.asarray(squares)), of_bias)
+        worst, squares = zip(*(_of_sizes(bilinear, x, y, powers=2) for x, y in pairs), strict=True)
+        return both(scattered(both(*worst), both(*squares)), of_bias)
 
     return Term(value, (a, b) if bias is None else (a, b, bias), carry, slack)
 
 
-def _of_sizes(bilinear: Bilinear, a: Array, b: Array, factor: float = 1, *, wide: bool = False) -> Array:
-    """`factor · bilinear(|a|, |b|)` in float64. A bound needs few digits, so it is summed in float32 if it fits."""
-    if not wide:
-        narrow = [np.abs(x, dtype=np.float32) for x in (a, b)]
-        peaks = [float(x.max(initial=0)) for x in narrow]
-        if all(1e-16 < peak < 1e12 for peak in peaks) and peaks[0] * peaks[1] > 1e-18:
-            return np.asarray(np.multiply(bilinear(*narrow), factor, dtype=np.float64))
-    return np.asarray(factor * bilinear(np.abs(a), np.abs(b)))
+def product_slack(sizes: Array, value: Array, terms: int, bias: Term | None, r: Rounding) -> Array:
+    """The error of sums of products, from the sums of the products' `sizes`, which it overwrites."""
+    share = r.sum_of(terms) / 2  # of the two parts of `largest_partial`, which is taken in place here
+    floor: Bound = terms * _flushed(r)
+    error = sizes
+    error += np.abs(value)
+    error *= share
+    if bias is not None:
+        floor = floor + share * np.abs(bias.value)  # the accumulator may start from the bias
+        if r.u > r.accumulator.u:  # or the sum is stored in the narrow format before the bias is added
+            error += r.u * np.abs(value - bias.value)
+    error += floor
+    return error
+
+
+def narrow_sizes(x: Array) -> tuple[Array, float] | None:
+    """|x| in float32 over a power of two, and that power; None if float32 is too small for its squares and their sums.
+
+    A bound needs few digits, and float32 is twice as fast.
+    """
+    sizes = np.asarray(np.abs(x, dtype=np.float32))
+    peak = float(sizes.max(initial=0))
+    if not _FAINTEST < peak < _LOUDEST:
+        return None
+    scale = 2.0 ** math.frexp(peak)[1] if peak < _FAINT else 1.0
+    if scale != 1:
+        sizes /= np.float32(scale)
+    return sizes, scale
+
+
+def _of_sizes(bilinear: Bilinear, a: Array, b: Array, powers: int = 1, *, wide: bool = False) -> list[Array]:
+    """`bilinear(|a|, |b|)` in float64, and if there are two `powers`, `bilinear(a², b²)`."""
+    narrow = [] if wide else [sizes for x in (a, b) if (sizes := narrow_sizes(x))]
+    (x, of_x), (y, of_y) = narrow if len(narrow) == 2 else ((np.abs(a), 1.0), (np.abs(b), 1.0))
+    found = [np.asarray(np.multiply(bilinear(x, y), of_x * of_y, dtype=np.float64))]
+    if powers == 2:
+        found.append(np.asarray(np.multiply(bilinear(x * x, y * y), (of_x * of_y) ** 2, dtype=np.float64)))
+    return found
 
 
 def matmul(a: Term, b: Term, bias: Term | None = None) -> Term:

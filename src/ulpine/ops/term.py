@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ulpine.numerics.formats import FLOAT32, Array, DType
+from ulpine.numerics.formats import FLOAT32, Array, DType, converted
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.arguments import in_range
 from ulpine.ops.record import Call, Errors, Result
@@ -38,6 +38,8 @@ class Term:
     # The error that this step adds on exact parents, before its result is rounded. None: it only moves data.
     slack: Callable[[Rounding], Bound] | None = None
     operand: int | None = None  # which input of the node this is
+    # In place of `carry`, where the own error and the carried ones are cheaper together: takes the `Rounding` first.
+    joint: Callable[..., Bound] | None = None
     serial: int = field(default_factory=lambda: next(_serials))  # a parent is older than its child
 
     def __add__(self, other: Term) -> Term:
@@ -104,7 +106,7 @@ class Term:
         known: dict[Term, Bound | None] = {}
         with np.errstate(all="ignore"):
             for step in steps:
-                error = _inherited(step, known, errors)
+                error = _inherited(step, known, errors, rounding)
                 if rounding and step.slack:
                     error = both(error, step.slack(rounding))
                     if step not in last:  # storing the last result is the allowance's own business
@@ -135,13 +137,15 @@ def _last_steps(steps: Sequence[Term]) -> set[Term]:
     return set(steps) - read
 
 
-def _inherited(step: Term, known: dict[Term, Bound | None], errors: Errors) -> Bound | None:
+def _inherited(step: Term, known: dict[Term, Bound | None], errors: Errors, rounding: Rounding | None) -> Bound | None:
     if step.operand is not None:
         return errors[step.operand] if step.operand < len(errors) else None
-    given = [(known[parent], parent.value.shape) for parent in step.parents]
-    if step.carry is None or all(error is None for error, _ in given):
-        return None
-    return step.carry(*(None if error is None else np.broadcast_to(error, shape) for error, shape in given))
+    found = ((known[parent], parent.value.shape) for parent in step.parents)
+    given = [None if error is None else np.broadcast_to(error, shape) for error, shape in found]
+    is_exact = all(error is None for error in given)
+    if step.joint and (rounding or not is_exact):
+        return step.joint(rounding, *given)
+    return None if step.carry is None or is_exact else step.carry(*given)
 
 
 def both(*bounds: Bound | None) -> Bound:
@@ -170,7 +174,7 @@ def underflow(r: Rounding) -> float:
 
 
 def operand(call: Call, index: int) -> Term:
-    return Term(np.asarray(call.tensor(index)).astype(np.float64, copy=False), operand=index)
+    return Term(converted(np.asarray(call.tensor(index)), np.float64), operand=index)
 
 
 def looked_up(call: Call, index: int, rows: Array) -> Term:
@@ -200,17 +204,3 @@ def joined(terms: Sequence[Term], join: Callable[[Sequence[Array]], Array]) -> T
 
 def concatenated(terms: Sequence[Term], axis: int) -> Term:
     return joined(terms, lambda parts: np.concatenate(parts, axis))
-
-
-def in_blocks(columns: Callable[[slice], Term], width: int, step: int) -> Result:
-    """A result whose last axis is made `step` columns at a time, so that no more than their formula is ever held."""
-
-    def whole(take: Callable[[Term], Bound]) -> Array:
-        blocks = (columns(slice(first, first + step)) for first in range(0, width, step))
-        return np.concatenate([np.broadcast_to(take(block), block.value.shape) for block in blocks], -1)
-
-    return Result(
-        whole(lambda block: block.value),
-        slack=lambda rounding: whole(lambda block: block.bound(rounding, ())),
-        spread=lambda errors: whole(lambda block: block.bound(None, errors)),
-    )

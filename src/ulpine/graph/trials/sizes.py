@@ -45,9 +45,8 @@ def size_trials(main: Made, thorough: bool) -> Iterator[Iterable[Trial | Gap]]:
     yield _awkward_trials(search, smallest, awkward)
     if smallest != main.sizes:
         yield _smallest_trials(search, smallest)
-    # An axis that is smallest in the main feed has been tried so beside others that are not.
-    singles = [axis for axis in main.sizes if smallest[axis] < max(main.sizes[axis], awkward[axis])]
-    singles = [axis for axis in singles if smallest[axis] < main.sizes[axis] or axis.role != "batch"]
+    # An axis that is smallest in the main feed has been tried so. Only a single token is worth trying again.
+    singles = [a for a in main.sizes if smallest[a] < main.sizes[a] or (a.role == "length" and smallest[a] == 1)]
     is_cheap = len(main.graph.nodes) <= _FEW_NODES and sum(w.size for w in main.graph.weights.values()) <= _FEW_WEIGHTS
     lengths = [axis for axis in main.sizes if axis.role in ("length", "past") or axis.usual < main.sizes[axis]]
     for count, axis in enumerate(singles):
@@ -126,7 +125,7 @@ def _awkward_ladders(smallest: Sizes) -> dict[Axis, list[int]]:
         strides = [*_STRIDES, least] if least > 1 else _STRIDES
         # Rounding up would make two axes equal, so the second takes one stride more.
         ladder = [stride * (math.ceil(target / stride) + (place % 2 and stride > 4)) for stride in strides]
-        ladders[axis] = [*ladder, _SHORT]
+        ladders[axis] = [*ladder, _SHORT if least < _SHORT else (least + 2 + 2 * place) | 1]
     return ladders
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from ulpine.graph.acceptance import Candidate
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.recipe import STRUCTURAL
+from ulpine.graph.sizes import is_past
 from ulpine.graph.trials.trial import Gap, Trial
 from ulpine.graph.uses import Use, is_length, steering, table_rows, uses_of
 from ulpine.numerics.formats import Array
@@ -55,7 +56,11 @@ def _edges(graph: Graph, name: str, value: Array, steers: bool) -> Iterator[tupl
     rows = table_rows(uses)
     if "mask" in name.lower() and value.ndim == 2 and rows is None and np.isin(value, (0, 1)).all():
         yield "ones", np.ones_like(value)
-        yield "one token", np.broadcast_to(np.arange(value.shape[1]) < 1, value.shape).astype(value.dtype, order="C")
+        if not any(is_past(port.name) for port in graph.inputs):  # a decoder's mask must cover its past
+            yield (
+                "one token",
+                np.broadcast_to(np.arange(value.shape[1]) < 1, value.shape).astype(value.dtype, order="C"),
+            )
     elif value.dtype.kind == "b" and ("Loop", 1) in operands:
         yield "False", np.zeros_like(value)
     elif value.dtype.kind not in "iu" or operands & STRUCTURAL:

@@ -29,6 +29,7 @@ from ulpine.targets.onnx.tally import Tally
 
 _MADE_INPUTS = "The inputs were made here. If the expected outputs come from others, give those with --inputs."
 _ONE_RUN = "a dump holds the tensors of one run"
+_MOST_WORDS = 16
 
 
 @dataclass(frozen=True)
@@ -196,7 +197,7 @@ class Course:
         counted += [refusal] if refusal and feeding.crashes() else []
         faults, doubts = [one for one in new if one in counted], [one for one in new if one not in counted]
         if refusal and not faults:
-            return f"the backend fails on it: {_first_line(refusal)}"
+            return f"the backend fails on it: {_last_words(refusal)}"
         if (damage := next((one for one in doubts if one.verdict == "model-fault"), None)) and not faults:
             return f"the model rejects it: {_first_line(damage)}"
         counted = feeding.with_repros(counted, faults, self._options.out)
@@ -230,3 +231,9 @@ def _refusal(result: Result) -> Finding | None:
 
 def _first_line(finding: Finding) -> str:
     return finding.cause.strip().partition("\n")[0]
+
+
+def _last_words(refusal: Finding) -> str:
+    """A runtime's message starts with codes and source files, and ends with the reason."""
+    words = refusal.cause.split()
+    return " ".join(words if len(words) <= _MOST_WORDS else ["...", *words[-_MOST_WORDS:]])

@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 
 from tests.support.conformance import EXCUSES, RANDOM, Excuse
 from tests.support.graphs import graph as parsed
-from ulpine.diagnose.ruling import rule
 from ulpine.engine import Engine
 from ulpine.errors import BackendError
 from ulpine.graph.evaluate import call_of, declared_step, evaluate, typed
-from ulpine.numerics.formats import FLOAT32, format_of, is_float
-from ulpine.numerics.rounding import Rounding
+from ulpine.judge.bounds.node import compare_node
+from ulpine.judge.precision.arithmetic import Precision
 
 GPU, FOLDED, HOST, REFUSED, EXCUSED, WRONG = "gpu", "folded", "host", "refused", "excused", "wrong"
 _EXCUSES = (
@@ -56,13 +55,8 @@ def misses(graph, feed, outputs, lenient=False):
     """The outputs of a graph of one node that lie outside its record's allowance, by default the strict one."""
     (node,) = graph.nodes
     call = call_of(node, {name: typed(value) for name, value in {**graph.weights, **feed}.items()})
-
-    def allowance(call, result):
-        floats = [dtype for dtype in (result.dtype, *call.dtypes) if dtype is not None and is_float(dtype)]
-        rounding = Rounding.declared(format_of(floats[0]) if floats else FLOAT32, lenient=lenient)
-        return result.allowance(rounding)
-
-    for comparison in rule(call, [outputs.get(name) for name in node.outputs], allowance):
+    precision = Precision(lenient=lenient, bf16_steps=True)
+    for comparison in compare_node(call, [outputs.get(name) for name in node.outputs], precision):
         if not comparison.passes or comparison.got.dtype != comparison.dtype:
             yield f"{comparison.name} ({comparison.got.dtype}) is off by {comparison.score:.3g} allowances"
 

@@ -57,6 +57,10 @@ def sample_entries(inputs: Any, samples: Any, expected: Any = None) -> tuple[lis
 
 def backend_for(entry: str | Backend, timeout: float | None) -> AbstractContextManager[Backend]:
     """A spec is opened, and closed again. A backend of the caller's stays open."""
+    if isinstance(entry, str) and entry.strip().lower().startswith("dump:"):
+        from ulpine.targets.dump import Dump
+
+        return nullcontext(Dump(entry))
     if isinstance(entry, str) or not hasattr(entry, "identity"):
         return closing(open_backend(entry, timeout=timeout))  # type: ignore[arg-type]  # which refuses any other type
     return nullcontext(entry)

@@ -11,9 +11,6 @@ import numpy as np
 
 from ulpine.api.arguments import progress_for, require_usable
 from ulpine.api.folders import require_room, write_files
-from ulpine.diagnose.arithmetic import Arithmetic, store_error
-from ulpine.diagnose.envelope import Envelope
-from ulpine.diagnose.ruling import Comparison
 from ulpine.engine.ir.types import UnsupportedError
 from ulpine.errors import BackendError, NoReferenceError, UsageError
 from ulpine.graph.cut import Piece
@@ -22,7 +19,10 @@ from ulpine.graph.given import Given, overridden
 from ulpine.graph.inputs import make_feed
 from ulpine.graph.load import ModelSource, load_model
 from ulpine.graph.sizes import Shapes
+from ulpine.judge.bounds.montecarlo import MonteCarlo
+from ulpine.judge.comparison import Comparison
 from ulpine.judge.options import Progress
+from ulpine.judge.precision.arithmetic import Precision, PrecisionMap, store_error
 from ulpine.numerics.compare import finite_part
 from ulpine.numerics.formats import FLOAT32, Array, is_float
 from ulpine.paths import user_path
@@ -90,14 +90,14 @@ def export_web(
 
 
 def _reference(piece: Piece, seed: int) -> Reference:
-    envelope = Envelope(piece, Arithmetic(shader=True), seed)
-    ruling = envelope.widest()
-    expected = {out.name: stored(out.exact, held_as(out.dtype) if is_float(out.dtype) else out.dtype) for out in ruling}
-    allowances = {out.name: _allowance(out) for out in ruling}
+    monte_carlo = MonteCarlo(piece, PrecisionMap(Precision(shader=True)), seed)
+    bounds = monte_carlo.bounds()
+    expected = {out.name: stored(out.exact, held_as(out.dtype) if is_float(out.dtype) else out.dtype) for out in bounds}
+    allowances = {out.name: _allowance(out) for out in bounds}
     if_within = if_beyond = ""
     for name in (name for name, allowance in allowances.items() if _is_too_wide(expected[name], allowance)):
         if_within = f"Rounding alone can change the output {name!r} so much that a fault could hide in it."
-    if envelope.has_steps:
+    if monte_carlo.has_steps:
         if_beyond = "The model rounds or chooses, so a right device can take another path than the stored one."
     if not all(np.isfinite(value).all() for value in evaluate(piece.graph, piece.feed, declared_step).values()):
         if_within = if_beyond = "The model itself overflows or makes NaN on the stored inputs."

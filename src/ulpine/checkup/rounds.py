@@ -13,8 +13,8 @@ from ulpine.checkup.lanes import Lanes
 from ulpine.checkup.outcomes import Outcome
 from ulpine.checkup.repros import write_case
 from ulpine.checkup.trial import not_run, try_case
-from ulpine.diagnose.repro import with_repro
 from ulpine.errors import UlpineError
+from ulpine.explain.repro import with_repro
 from ulpine.judge.options import Options
 from ulpine.judge.results import Finding
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from ulpine.backends.protocol import Backend, Identity, Remedy, Run
 from ulpine.checkup.case import Case
 from ulpine.checkup.outcomes import Outcome, Status
-from ulpine.diagnose.audit import place_of
 from ulpine.errors import BackendError, CrashError, HangError, UnsupportedError, UsageError
+from ulpine.explain.findings import place_of
 from ulpine.graph.model import Graph
 from ulpine.judge.options import Options
 from ulpine.judge.results import Finding, NodeResult, Result

@@ -41,7 +41,7 @@ class ErrorMap:
 @dataclass(frozen=True)
 class Finding:
     verdict: Verdict
-    kind: str  # one of ALLOWABLE, or: node, group, type, unstable, overflow, expected, backend, unjudged, ambiguous
+    kind: str  # in ALLOWABLE, or node, group, type, unstable, state, overflow, expected, backend, unjudged, ambiguous
     places: tuple[Place, ...]  # the culprit, then the places where the same fault repeats
     cause: str
     evidence: tuple[str, ...] = ()  # a sentence each: how wrong, where, and how it was confirmed
@@ -129,6 +129,7 @@ class Result:
     backend_runs: int = 0  # graphs built
     seconds: float = 0.0
     sensitivity: float | None = None  # the smallest relative fault that the check could have seen
+    effect: str = ""  # what has become of the answer, if it is far from that of float64
     tried: tuple[str, ...] = ()  # a phrase for each further sample, size or branch that ran
     untried: tuple[str, ...] = ()  # and for each that did not, with the reason
 

@@ -16,11 +16,9 @@ from ulpine.backends.spec import Spec, parse
 from ulpine.backends.wire import decode, encode
 from ulpine.checkup.driver.probes import Probe, probes
 from ulpine.checkup.outcomes import Outcome, Status
-from ulpine.checkup.repros import write_texts
 from ulpine.checkup.trial import status_of
-from ulpine.diagnose.repro import with_repro
-from ulpine.drafts import write_folder
 from ulpine.errors import BackendError
+from ulpine.explain.repro import Repro, with_repro, write_repro_folder
 from ulpine.graph.tensors import write_npz
 from ulpine.judge.results import Finding, Result
 
@@ -90,18 +88,17 @@ def _finding(status: Status, words: str) -> Finding:
 def _with_repro(finding: Finding, probe: Probe, spec: str, identity: Identity, out: Path) -> Finding:
     from ulpine.checkup.driver.worker import run_kernel
 
-    def fill(folder: Path) -> None:
-        script = _SCRIPT.format(
-            run_kernel=inspect.getsource(run_kernel),
-            device=identity.device,
-            features=list(probe.features),
-            workgroups=probe.workgroups,
-        )
+    def write_files(folder: Path) -> None:
         right = {} if probe.expected is None else {"data": probe.expected, "allowance": np.asarray(probe.allowance)}
         write_npz(folder / "inputs.npz", {"data": probe.data})
         write_npz(folder / "expected.npz", right)
         (folder / "kernel.wgsl").write_text(probe.source, encoding="utf-8")
-        (folder / "repro.py").write_text(script, encoding="utf-8")
-        write_texts(folder, probe.name, finding, spec, identity)
 
-    return with_repro(finding, lambda: write_folder(out, f"driver-{probe.name}", fill))
+    script = _SCRIPT.format(
+        run_kernel=inspect.getsource(run_kernel),
+        device=identity.device,
+        features=list(probe.features),
+        workgroups=probe.workgroups,
+    )
+    repro = Repro(f"driver-{probe.name}", probe.name, script, write_files, finding.evidence)
+    return with_repro(finding, lambda: write_repro_folder(out, repro, finding, spec, identity))

@@ -13,7 +13,7 @@ from ulpine.checkup.case import Case
 from ulpine.checkup.outcomes import Outcome
 from ulpine.checkup.sketch import Tensor, fed, node, piece_of
 from ulpine.checkup.statistics import Statistic, bernoulli_tests, normal_tests, uniform_tests
-from ulpine.diagnose.audit import place_of
+from ulpine.explain.findings import place_of
 from ulpine.judge.results import Finding
 from ulpine.ops.record import Value
 

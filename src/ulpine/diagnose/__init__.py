@@ -1,1 +1,0 @@
-"""From observations to findings: judge, confirm, localise, explain, shrink."""

@@ -1,0 +1,90 @@
+"""A mistake is named only if the reference, made to commit it, gives the target's result."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ulpine.errors import NoReferenceError
+from ulpine.graph.cut import Piece as Subgraph
+from ulpine.judge.causes.patterns import index_of, pattern_of
+from ulpine.judge.comparison import Comparison, passes, sensitivity_of, worst_of
+from ulpine.judge.context import Context, is_lone, lone_call
+from ulpine.judge.faults import Cause, Failure, cause
+from ulpine.judge.precision.arithmetic import is_float_tensor
+from ulpine.judge.precision.proof import judge_node
+from ulpine.numerics.formats import Array
+from ulpine.ops.mistakes import channel_dropped, padding_switched, saturates_pairs, with_operand
+from ulpine.ops.node import Node
+from ulpine.ops.record import Call
+from ulpine.ops.traits import Trait, has, skipped
+
+_MOST_NODES = 16  # each guess at a group costs a reference run
+
+
+def cause_of(context: Context, failure: Failure) -> Cause:
+    failed = worst_of(failure.comparisons)
+    mistake = _of_node(context, failure) if is_lone(failure.subgraph) else _of_group(context, failure)
+    if mistake and failed.misshapen:
+        return cause("all-of", parts=(pattern_of(failed), mistake))
+    return mistake or pattern_of(failed)
+
+
+def is_result_without(context: Context, failure: Failure, nodes: Collection[Node], *, clamping: bool = False) -> bool:
+    """Whether the target's result is a right one for the subgraph with these nodes passing their first operand on."""
+    graph, operands = failure.subgraph.graph, failure.subgraph.operands if clamping else None
+    variant = replace(graph, nodes=tuple(skipped(node, operands) if node in nodes else node for node in graph.nodes))
+    try:
+        comparisons = context.monte_carlo(Subgraph(variant, failure.subgraph.feed)).compare(failure.got)
+    except NoReferenceError:
+        return False
+    return passes(comparisons) and sensitivity_of(comparisons) < np.inf
+
+
+def _of_group(context: Context, failure: Failure) -> Cause | None:
+    graph = failure.subgraph.graph
+    for node in graph.nodes[:_MOST_NODES]:
+        if node.inputs and is_result_without(context, failure, [node]):
+            is_bias = has(node, Trait.ADDS) and node.inputs[1] in graph.weights
+            return cause("skipped-bias" if is_bias else "skipped-in-group", op=node.op)
+    return None
+
+
+def _of_node(context: Context, failure: Failure) -> Cause | None:
+    (call, got), failed = lone_call(failure.subgraph, failure.got), worst_of(failure.comparisons)
+    precision, static = context.precision[call.node], failure.subgraph.graph.weights
+    is_numeric = not failed.misshapen and failed.exact.dtype.kind not in "OUSc"
+    if is_numeric and saturates_pairs(call, _missing(failed), index_of(failed.shares)):
+        return cause("saturation")
+    for found, variant in _mistakes(call, failed if is_numeric else None):
+        with suppress(NoReferenceError):
+            judged = judge_node(variant, got, static, precision, context.precision.formats)
+            if judged.passes and all(c.error < failed.error / 3 for c in judged.comparisons if c.name == failed.name):
+                return found
+    return None
+
+
+def _mistakes(call: Call, failed: Comparison | None) -> Iterator[tuple[Cause, Call]]:
+    node = call.node
+    if failed and (dropped := channel_dropped(call, _missing(failed), index_of(failed.shares))):
+        yield cause("channel", channel=dropped[0], of=dropped[1]), dropped[2]
+    if switched := padding_switched(call):
+        yield cause("padding-counted" if switched[0] else "padding-left-out"), switched[1]
+    for name in node.attrs:
+        others = {key: value for key, value in node.attrs.items() if key != name}
+        yield cause("attribute", name=name), replace(call, node=replace(node, attrs=others))
+    for index, value in enumerate(call.values):
+        if index and is_float_tensor(value):
+            found = cause("bias") if index == 2 and has(node, Trait.BIAS) else cause("operand", index=index)
+            yield found, with_operand(call, index, np.zeros_like(value))
+        if failed and has(node, Trait.BROADCASTS) and 1 < np.size(value) < failed.exact.size:
+            yield cause("broadcast", index=index), with_operand(call, index, np.resize(value, failed.exact.shape))
+    if call.has(0):
+        yield cause("skipped"), Call(skipped(node), call.values[:1], call.dtypes[:1])
+
+
+def _missing(failed: Comparison) -> Array:
+    return np.asarray(failed.exact.astype(np.float64) - failed.got.astype(np.float64))

@@ -1,0 +1,69 @@
+"""Holding the model itself to outputs that another program computed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ulpine.errors import NoReferenceError
+from ulpine.judge.bounds.montecarlo import MonteCarlo
+from ulpine.judge.bounds.screen import within_noise
+from ulpine.judge.causes.patterns import extent_of, has_sign_of_fault, pattern_of
+from ulpine.judge.checks.influence import Influence
+from ulpine.judge.checks.outcome import Outcome
+from ulpine.judge.comparison import TOO_WIDE, Tensors, passes, sensitivity_of, worst_of
+from ulpine.judge.context import Context
+from ulpine.judge.faults import Failure, Fault, cause
+from ulpine.judge.precision.hypotheses.narrow import likely_formats
+from ulpine.judge.precision.proof import grid_of
+from ulpine.numerics.formats import FLOAT32
+
+_SAME = 16 * FLOAT32.u  # the mean deviation between two float32 runs of a model that amplifies nothing
+
+
+def check_expected(context: Context, outputs: Tensors, expected: Tensors) -> Outcome:
+    """Expected outputs must be the target's own, or within rounding of what the graph computes."""
+    trace = context.trace
+    differing = {name: x for name, x in expected.items() if within_noise(outputs, {name: x}, _SAME) is None}
+    comparable = trace.outputs_free_of(trace.random | trace.unknown)
+    outcome = Outcome()
+    if loose := [name for name in differing if name not in comparable]:
+        outcome = Outcome.of(Fault("undecided", "unjudged", (), cause("expected-random", names=loose)))
+    try:
+        return outcome + _compare(context, {name: x for name, x in differing.items() if name in comparable})
+    except NoReferenceError as error:
+        return Outcome.of(Fault("undecided", "unjudged", (), cause("expected-unjudged", why=str(error))))
+
+
+def _compare(context: Context, expected: Tensors) -> Outcome:
+    if not expected:
+        return Outcome()
+    trace = context.trace
+    model = Influence(context).model if trace.random | trace.unknown else trace.model
+    model = replace(
+        model, graph=replace(model.graph, outputs=tuple(p for p in model.graph.outputs if p.name in expected))
+    )
+    # What this target was proved to drop says nothing of the program that made the expected outputs.
+    declared = replace(context, precision=context.precision.as_declared())
+    comparisons = declared.monte_carlo(model).compare(expected, any_choice=False)
+    if not passes(comparisons) and trace.open:  # it need not have made this target's choices
+        plain = MonteCarlo(model, declared.precision, context.options.seed).compare(expected, any_choice=False)
+        comparisons = plain if passes(plain) else comparisons
+    if passes(comparisons):
+        if sensitivity_of(comparisons) <= TOO_WIDE:
+            return Outcome()
+        name = max(comparisons, key=lambda comparison: comparison.sensitivity()).name
+        return Outcome.of(Fault("undecided", "unjudged", (), cause("expected-too-wide", name=name)))
+    failed, failure = worst_of(comparisons), Failure(model, expected, comparisons, declared.is_wrong)
+    nodes = tuple(filter(None, [trace.graph.producers.get(failed.name)]))
+    evidence = (cause("in-expected", why=pattern_of(failed)), *extent_of(comparisons))
+    formats = [] if has_sign_of_fault(pattern_of(failed)) else likely_formats(declared, failure)
+    for format, entries in sorted(formats, key=lambda found: found[0].name not in context.options.allow):
+        narrow = declared.assuming(entries).monte_carlo(model).compare(expected, any_choice=False)
+        if not passes(narrow) or sensitivity_of(narrow) > TOO_WIDE:
+            continue
+        if format.name in context.options.allow or format is grid_of(comparisons):
+            why = cause("expected-format", name=failed.name, format=format.name)
+            return Outcome.of(Fault("imprecise", format.name, (), why, extent_of(comparisons)))
+        why = cause("expected-unproved", name=failed.name, format=format.name)
+        return Outcome.of(Fault("undecided", "expected", nodes, why, evidence))
+    return Outcome.of(Fault("model-fault", "expected", nodes, cause("expected", name=failed.name), evidence))

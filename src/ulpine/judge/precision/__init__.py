@@ -1,0 +1,1 @@
+"""Which arithmetic each node was proved to use."""

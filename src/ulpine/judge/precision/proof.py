@@ -1,0 +1,189 @@
+"""Judging one node, and proving on its own result that it used fewer bits than it declares.
+
+A format is never guessed from the size of an error. Either the residual collapses once the operands are rounded to the
+format, or every delivered value lies on the format's grid where the exact ones do not. So a result that is scaled by
+1.001 is not taken for bf16, whatever other nodes do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ulpine.errors import NoReferenceError
+from ulpine.graph.evaluate import stored
+from ulpine.judge.bounds.node import compare_node, operand_errors, reference
+from ulpine.judge.comparison import Comparison, Comparisons, passes, worst_of
+from ulpine.judge.precision.arithmetic import Precision, is_float_tensor, rounded, store_error
+from ulpine.numerics.compare import distance, finite_part, worst
+from ulpine.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Array, Format, Mode, format_of, is_float
+from ulpine.ops import has_products
+from ulpine.ops.record import Call, Result, Value
+
+NARROW_FORMATS = (FLOAT32, TF32, BFLOAT16, FLOAT16)  # bf16 before float16, whose finer grid holds its values too
+# A few values may lie on a grid, or fit a rounding, by chance or by being round. This many distinct ones do not.
+_DISTINCT = 8
+# Variants of one format (ties, truncation, fewer operands) err within this factor of each other.
+SAME_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """One way to use a narrower format."""
+
+    format: Format
+    mode: Mode
+    operands: tuple[int, ...]  # those that are rounded
+    stored: bool  # the result is on the format's grid too
+
+    def compare(self, call: Call, got: Sequence[Value], prior: Precision) -> tuple[Precision, Comparisons]:
+        values = [rounded(v, self.format, self.mode) if i in self.operands else v for i, v in enumerate(call.values)]
+        precision = replace(
+            prior,
+            operands=self.format if self.operands else None,
+            storage=self.format if self.stored else None,
+            proof="residual",
+        )
+        comparisons = compare_node(replace(call, values=values), got, precision)
+        return precision, [replace(c, largest=self.format.largest) for c in comparisons]
+
+
+@dataclass(frozen=True)
+class Judged:
+    precision: Precision
+    comparisons: Comparisons
+    rounded: Rounded | None = None
+
+    @property
+    def passes(self) -> bool:
+        return passes(self.comparisons)
+
+
+def judge_node(
+    call: Call,
+    got: Sequence[Value],
+    static: Collection[str],
+    prior: Precision,
+    known: Collection[Format] = (),
+) -> Judged:
+    """Tries the sharpest bound first. `prior` is what this node was proved to use, and `known` what others were:
+    such a format needs fewer values to be proved, but still has to collapse the residual."""
+    results = reference(call)
+    declared = replace(prior, operands=None, storage=None)
+    plain = compare_node(call, got, declared, results)
+    if passes(plain):
+        return Judged(declared, plain)
+    if (flushed := _flushed(call)) and passes(comparisons := compare_node(flushed, got, declared)):
+        return Judged(declared, comparisons)
+    uncertain = _with_uncertain_operands(call, got, static, declared, results) or Judged(declared, plain)
+    if uncertain.passes or worst_of(plain).misshapen:
+        return uncertain
+    telling = is_varied(worst_of(plain).got)
+    for format in (f for f in NARROW_FORMATS if telling or f in known or f is prior.format):
+        if proof := _collapse(call, got, plain, format, declared):
+            return proof
+    if prior.format is None and (grid := grid_of(plain, known)):
+        prior = replace(prior, operands=grid, storage=grid, proof="on-grid")
+    if prior.format and (within := _with_uncertain_operands(call, got, static, prior, results)):
+        return within
+    return uncertain
+
+
+def confirm(call: Call, got: Sequence[Value], prior: Precision, likely: Rounded) -> Judged | None:
+    """A short cut for a product that rounds as others of its kind did: it spares the run on unrounded operands."""
+    if not any(is_varied(x) for x in got if is_float_tensor(x)) or likely not in _variants(call, got, likely.format):
+        return None
+    if all(likely.format.holds(call.values[index]) for index in likely.operands):  # which would prove nothing
+        return None
+    with suppress(NoReferenceError):
+        if (judged := Judged(*likely.compare(call, got, prior), likely)).passes:
+            return judged
+    return None
+
+
+def grid_of(comparisons: Comparisons, known: Collection[Format] = ()) -> Format | None:
+    """The narrower format whose grid holds all that was delivered, though not the exact values."""
+    floats = [c for c in comparisons if is_float(c.got.dtype) and is_float(c.dtype) and not c.misshapen]
+    for format in (BFLOAT16, FLOAT16, FLOAT32):
+        if all(format.holds(c.got) for c in floats) and any(_shows(c, format, format in known) for c in floats):
+            return format
+    return None
+
+
+def is_varied(x: Array) -> bool:
+    parts = x.flat[:256], x  # a glance settles most tensors
+    return is_float(x.dtype) and any(np.unique(part.astype(np.float64)).size >= _DISTINCT for part in parts)
+
+
+def _shows(comparison: Comparison, format: Format, is_known: bool) -> bool:
+    if format_of(comparison.dtype).bits <= format.bits or not (is_known or is_varied(comparison.got)):
+        return False
+    return not format.holds(stored(comparison.exact, comparison.dtype))
+
+
+def _with_uncertain_operands(
+    call: Call, got: Sequence[Value], static: Collection[str], precision: Precision, results: Sequence[Result]
+) -> Judged | None:
+    errors = operand_errors(call, precision, static)
+    is_bf16 = any(precision.rounding(call, result).result is BFLOAT16 for result in results)
+    if all(error is None for error in errors) and not is_bf16 and not precision.storage:
+        return None
+    judged = Judged(precision, compare_node(call, got, precision, results, errors))
+    if is_bf16 and not precision.bf16_steps and not judged.passes:
+        return _with_uncertain_operands(call, got, static, replace(precision, bf16_steps=True), results)
+    return judged
+
+
+def _collapse(call: Call, got: Sequence[Value], plain: Comparisons, format: Format, prior: Precision) -> Judged | None:
+    for index, variant in enumerate(_variants(call, got, format)):
+        with suppress(NoReferenceError):
+            judged = Judged(*variant.compare(call, got, prior), variant)
+            if judged.passes:
+                return judged
+            if not index and _is_of_another_size(variant, plain, judged.comparisons):
+                break
+    return None
+
+
+def _variants(call: Call, got: Sequence[Value], format: Format) -> Iterator[Rounded]:
+    floats = tuple(
+        index
+        for index, (value, dtype) in enumerate(zip(call.values, call.dtypes, strict=True))
+        if is_float_tensor(value) and dtype is not None and format_of(dtype).bits > format.bits
+    )
+    results = [value for value in got if is_float_tensor(value)]
+    is_stored = bool(results) and all(format_of(x.dtype).bits > format.bits and format.holds(x) for x in results)
+    if format is TF32 and (is_stored or not has_products(call.node)):
+        return
+    subsets = [floats, floats[:2], *((index,) for index in floats[:3]), ()]
+    modes: tuple[Mode, ...] = ("even", "away", "truncate") if format in (TF32, BFLOAT16) else ("even",)
+    for mode in modes:
+        for operands in dict.fromkeys(subsets if mode == "even" else subsets[:2]):
+            if operands or is_stored:
+                yield Rounded(format, mode, operands, is_stored)
+
+
+def _is_of_another_size(variant: Rounded, plain: Comparisons, comparisons: Comparisons) -> bool:
+    """Whether the error is so unlike this format's that its other variants need no trying."""
+    index = list(plain).index(worst_of(plain))
+    before, after = plain[index], comparisons[index]
+    if after.misshapen or not is_float(before.exact.dtype):
+        return False
+    moved = finite_part(distance(after.exact, before.exact))
+    if variant.stored:
+        moved = moved + store_error(before.exact, variant.format)
+    error = finite_part(before.gap)
+    return worst(error) > SAME_SIZE * worst(moved) or float(error.mean()) * SAME_SIZE**2 < float(moved.mean())
+
+
+def _flushed(call: Call) -> Call | None:
+    """The call as read by a processor or GPU that takes float32 subnormals for zero; None if it has none."""
+    values = list(call.values)
+    for index, (value, dtype) in enumerate(zip(call.values, call.dtypes, strict=True)):
+        if isinstance(value, np.ndarray) and dtype == np.float32:
+            subnormal = (np.abs(value) < FLOAT32.tiny) & (value != 0)
+            values[index] = np.where(subnormal, value * 0, value) if subnormal.any() else value
+    return None if all(a is b for a, b in zip(values, call.values, strict=True)) else replace(call, values=values)

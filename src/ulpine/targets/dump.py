@@ -1,0 +1,138 @@
+"""A device that is elsewhere, known only by the tensors that it wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ulpine.backends.protocol import Identity, Remedy, Run
+from ulpine.errors import BackendError, UnsupportedError, UsageError
+from ulpine.explain.words import count
+from ulpine.graph.cut import Piece, expose
+from ulpine.graph.forecast import forecast
+from ulpine.graph.given import names_text
+from ulpine.graph.model import Graph, Port
+from ulpine.graph.tensors import read_tensors
+from ulpine.judge.comparison import Tensors, relative_error
+from ulpine.judge.pipeline import Judgement
+from ulpine.numerics.formats import BFLOAT16, Array, is_float
+from ulpine.numerics.narrow import is_narrow
+from ulpine.ops import prepare
+from ulpine.ops.node import Node
+from ulpine.ops.record import Value
+from ulpine.paths import user_path
+
+PREFIX = "dump:"
+_NO_RUNS = "a dump holds what a device once computed, and cannot run anything; give it to `ulpine check`"
+_SCRIPT = '''def run(model_path, feed):
+    """Run model.onnx on inputs.npz on the device, and save what it gives as outputs.npz in this folder."""
+    if not (HERE / "outputs.npz").exists():
+        print(run.__doc__)
+        sys.exit(2)
+    return np.load(HERE / "outputs.npz")
+'''
+
+
+class Dump:
+    """What `--on dump:FILE` names. It stands among the backends, and refuses every run."""
+
+    def __init__(self, spec: str) -> None:
+        if not (name := spec.strip()[len(PREFIX) :].strip()):
+            raise UsageError("A dump needs its file, as in --on dump:tensors.npz.")
+        self.spec, self.path = PREFIX + name, user_path(name)
+
+    def tensors(self, graph: Graph) -> dict[str, Array]:
+        """By name. Unnamed ones are the outputs of the model, or of its exposed form."""
+        names = [port.name for port in expose(graph).outputs]
+        held = read_tensors(self.path, "output", names)
+        if isinstance(held, dict) and not all(key.startswith("arr_") and key not in names for key in held):
+            return held
+        values = list(held.values()) if isinstance(held, dict) else held
+        if len(values) not in (len(names), len(graph.outputs)):
+            raise UsageError(f"The tensors in {self.path} have no names; save each under its name in the model.")
+        return dict(zip(names, values, strict=False))
+
+    def identity(self) -> Identity:
+        return Identity("dump", "", Path(self.path).name)
+
+    def run(self, graph: Graph, feed: Mapping[str, Value], repeat: int = 1) -> Run:
+        raise UnsupportedError(_NO_RUNS)
+
+    def remedies(self) -> Sequence[Remedy]:
+        return ()
+
+    def script(self, graph: Graph | None = None) -> str:
+        return _SCRIPT
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+
+class DumpTarget:
+    is_live = warmed = False
+    shader = True  # the device is unknown, and may be a GPU
+
+    def __init__(self, dump: Dump, graph: Graph, feed: Tensors) -> None:
+        self.model = Piece(graph, dict(feed))
+        held, ports = dump.tensors(graph), forecast(graph, feed)
+        self._tensors = {name: _fitted(x, ports.get(name)) for name, x in held.items() if name in graph.producers}
+        self._strangers = [name for name in held if name not in self._tensors and name not in self.model.operands]
+        if not self._tensors:
+            raise UsageError(
+                f"{dump.path} holds no tensor that {graph.name} computes (it has {names_text(held)}); "
+                "save each under its name in the model, as `ulpine expose` gives them."
+            )
+        for name in held.keys() & feed.keys():
+            if relative_error(_fitted(held[name], ports.get(name)), feed[name]) > 2 * BFLOAT16.u:
+                raise UsageError(f"{dump.path} was made from another input {name!r}; pass that one with --inputs.")
+
+    def record(self) -> Iterator[tuple[Node, list[Value]]]:
+        prepare(self.model.graph.nodes)
+        return ((node, [self._tensors.get(name) for name in node.outputs]) for node in self.model.graph.nodes)
+
+    def untouched(self) -> Sequence[Tensors] | BackendError:
+        return [
+            {port.name: self._tensors[port.name] for port in self.model.graph.outputs if port.name in self._tensors}
+        ]
+
+    def rerun(self, exposed: Sequence[str], repeat: int, *, warm: bool) -> Sequence[Tensors] | BackendError:
+        return UnsupportedError(_NO_RUNS)
+
+    def replay(self, subgraph: Piece, repeat: int = 1) -> Sequence[Tensors] | BackendError:
+        return UnsupportedError(_NO_RUNS)
+
+    def replay_all(self, subgraphs: Sequence[Piece]) -> list[Tensors | None]:
+        return [None] * len(subgraphs)
+
+    def notes(self, judgement: Judgement) -> tuple[str, ...]:
+        trace = judgement.context.trace
+        notes = [
+            "Nothing was run again. A dump cannot show a fault of other inputs or sizes, results that vary between "
+            "runs, or a fusion that the dumped tensors themselves prevented."
+        ]
+        if lacking := [name for name in trace.graph.producers if name in trace.estimated]:
+            notes.append(f"The dump lacks {count(len(lacking), 'tensor')}: {names_text(lacking, 4)}.")
+        if self._strangers:
+            notes.append(f"The model has no tensors named {names_text(self._strangers, 4)}, so these were not judged.")
+        return tuple(notes)
+
+
+def _fitted(value: Array, port: Port | None) -> Array:
+    """In its declared type where that loses nothing, and in its shape if it was saved flat."""
+    value = np.require(value, value.dtype.newbyteorder("=") if not value.dtype.isnative else None, ["C", "A"])
+    if port is None:
+        return value
+    shape = tuple(size for size in port.shape or () if isinstance(size, int))
+    if port.shape is not None and len(shape) == len(port.shape) and value.size == np.prod(shape):
+        is_padded = [size for size in value.shape if size != 1] == [size for size in shape if size != 1]
+        value = value.reshape(shape) if value.ndim == 1 or is_padded else value
+    if port.dtype is None or value.dtype == port.dtype or value.dtype.kind in "OUS":
+        return value
+    if value.dtype.type is np.void and is_narrow(port.dtype) and value.itemsize == port.dtype.itemsize:
+        return value.view(port.dtype)  # NumPy's files keep only the width of a type that NumPy does not know
+    with np.errstate(all="ignore"):
+        converted = value.astype(port.dtype)
+    is_kept = np.array_equal(converted.astype(value.dtype), value, equal_nan=is_float(value.dtype))
+    return converted if is_kept or (is_float(value.dtype) and is_float(port.dtype)) else value

@@ -31,8 +31,9 @@ def test_a_missing_part_or_a_sequence_is_refused_or_computed(record):
                     compute(with_operand(call, index, [x]))
         for name in call.node.attrs:
             attrs = {key: value for key, value in call.node.attrs.items() if key != name}
-            with suppress(NoReferenceError):
-                compute(replace(call, node=replace(call.node, attrs=attrs)))
+            for changed in (attrs, {**attrs, name: 1}, {**attrs, name: ["text"]}):
+                with suppress(NoReferenceError):
+                    compute(replace(call, node=replace(call.node, attrs=changed)))
 
 
 @pytest.mark.parametrize(("op", "domain"), [("Add", ""), ("FusedMatMul", "com.microsoft")])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.allowances import call_in
+from tests.support.allowances import call_in, on_onnxruntime, score
 from tests.support.calls import f32, results
 from ulpine.graph.cases import case_graphs
 from ulpine.numerics.formats import FLOAT16, FLOAT32, format_of
@@ -72,6 +72,11 @@ def test_packed_weights(seed):
         a = as_converted(operand(call, 0), call.attr("accuracy_level"), call.attr("block_size"))
         whole = matmul(a, dequantised(call), operand(call, 5) if call.has(5) else None).result()
         assert_alike(compute(call)[0], whole, [np.abs(call[0]) / 1000, None, call[2] / 1000])
+
+
+def test_blocks_of_bitsandbytes_weights_may_start_anywhere():
+    cases = [case for seed in range(3) for case in case_graphs(records()["com.microsoft", "MatMulBnb4"], seed)]
+    assert max(score(*case, on_onnxruntime(*case)) for case in cases) <= 1
 
 
 def test_threads_do_not_change_a_convolution(monkeypatch):

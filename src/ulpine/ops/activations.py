@@ -168,7 +168,7 @@ _NAMED: dict[str, tuple[Callable[..., Curve], dict[str, float]]] = {
 
 def named_activation(name: str, *sources: Iterator[float]) -> Curve:
     """An activation inside another operator. It takes each parameter it has from the next of `sources`."""
-    make, defaults = {known.lower(): entry for known, entry in _NAMED.items()}[name.lower()]
+    make, defaults = {known.lower(): entry for known, entry in _NAMED.items()}[str(name).lower()]
     return make(*(next(source, float(np.float32(v))) for source, v in zip(sources, defaults.values(), strict=False)))
 
 

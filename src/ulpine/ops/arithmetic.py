@@ -8,7 +8,7 @@ from functools import partial, reduce
 import numpy as np
 from numpy.random import Generator
 
-from ulpine.numerics.formats import Array, format_of, is_float
+from ulpine.numerics.formats import Array, converted, format_of, is_float
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.curves import SQRT, power_share, units
 from ulpine.ops.record import Call, Case, Result, operator
@@ -43,7 +43,7 @@ def _list_cases(rng: Generator, dtypes: tuple[type, ...] = FLOATS) -> Iterator[C
 
 def comparable(x: Array) -> Array:
     """An operand for selecting among its values, which rounds nothing. NumPy is slow or lacking on narrow floats."""
-    return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+    return converted(x, np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
 def _wide(ufunc: np.ufunc, a: Array, b: Array) -> Array:

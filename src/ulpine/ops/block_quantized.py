@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -19,8 +19,7 @@ from ulpine.ops.record import Call, Case, Result, operator
 from ulpine.ops.samples import pick
 from ulpine.ops.samples import size as between
 from ulpine.ops.specimens import Rng, filled
-from ulpine.ops.summation import matmul
-from ulpine.ops.term import Bound, Term, both, constant, operand, optional_operand
+from ulpine.ops.term import Bound, Term, both, operand, optional_operand
 
 # The roundoff of the formats to which `accuracy_level` lets a kernel convert its factors.
 _CONVERSIONS = {2: FLOAT16.u, 3: BFLOAT16.u}
@@ -154,11 +153,24 @@ def _bnb4_cases(rng: Rng) -> Iterator[Case]:
 
 @operator("MatMulBnb4", domain="com.microsoft", cases=_bnb4_cases)
 def matmul_bnb4(call: Call) -> Result:
-    depth, width = call.attr("K"), call.attr("N")
-    codes = unpacked(call.tensor(1).reshape(-1, 1), 4)[:, ::-1].reshape(-1)[: depth * width]  # the high bits first
-    peaks = operand(call, 2).moved(lambda x: x.reshape(-1).repeat(call.attr("block_size"))[: codes.size])
-    weights = (constant(_LEVELS[call.attr("quant_type")][codes], rounded=True) * peaks).reshape(width, depth)
-    return matmul(operand(call, 0), weights.transpose(1, 0) if call.attr("transB", 1) else weights).result()
+    depth, width, block = (call.node.attrs[name] for name in ("K", "N", "block_size"))
+    packed, levels = call.tensor(1).reshape(-1), _LEVELS[call.attr("quant_type")]
+    pairs = np.stack([levels.repeat(16), np.tile(levels, 16)], 1)  # by byte, whose high bits come first
+
+    def columns(peaks: Array, some: slice, dtype: type) -> Array:
+        """Bytes and blocks run on from one column into the next."""
+        start, stop, _ = some.indices(width)
+        first, count = start * depth, (stop - start) * depth
+        weights: Array = pairs.astype(dtype).take(packed[first // 2 : (first + count + 1) // 2], 0).reshape(-1)
+        of_each = converted(peaks[first // block : -(-(first + count) // block)], dtype).repeat(block)
+        return np.asarray(weights[first % 2 :][:count] * of_each[first % block :][:count]).reshape(-1, depth).T
+
+    # The level is rounded, and so is its product with the peak.
+    matrix = Matrix(held(call, 2).reshape(-1), depth, width, columns, lambda r: 2 * r.u)
+    if not call.attr("transB", 1):  # as in training
+        flipped = replace(matrix, depth=width, width=depth)
+        matrix = replace(flipped, columns=lambda peaks, some, dtype: columns(peaks, slice(None), dtype).T[:, some])
+    return times_matrix(operand(call, 0), matrix).result()
 
 
 def _gather_cases(rng: Rng) -> Iterator[Case]:

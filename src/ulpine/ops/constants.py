@@ -41,7 +41,7 @@ def _constant_of_shape_cases(rng: Rng) -> Iterator[Case]:
 
 @operator("ConstantOfShape", cases=_constant_of_shape_cases)
 def constant_of_shape(call: Call) -> Result:
-    fill = call.attr("value", np.zeros(1, np.float32))
+    fill = np.asarray(call.attr("value", np.zeros(1, np.float32)))
     return Result(np.full(bounded(required(call, 0, "shape")), fill.reshape(()), fill.dtype))
 
 

@@ -29,6 +29,8 @@ def _run(call: Call, body: Any, inputs: Sequence[Typed]) -> list[Typed]:
 def _body(call: Call, name: str = "body") -> Any:
     """A graph attribute whose results can be recomputed."""
     body = call.node.attrs[name]
+    if not hasattr(body, "nodes"):  # `Graph` is defined in a layer above this one
+        raise ValueError(f"`{name}` is not a graph")
     for node in body.nodes:
         record = record_of(node)
         if record and record.random and (node.op != "Dropout" or any(node.inputs[2:])):
@@ -44,10 +46,16 @@ def _results(outputs: Sequence[Typed]) -> list[Result]:
     return [Result(value, dtype=dtype) for value, dtype in outputs]
 
 
+def _tensor(output: Typed, role: str) -> Array:
+    if not isinstance(output[0], np.ndarray | np.generic):
+        raise ValueError(f"the body's {role} is not a tensor")
+    return np.asarray(output[0])
+
+
 def _stacked(steps: Sequence[Typed], port: Any, index: int, axis: int = 0) -> Result:
     """Output `index` of the node, from what the body gave at `port` in each step."""
     if steps:
-        return Result(np.stack(alike(*(value for value, _ in steps)), axis), dtype=steps[0][1])
+        return Result(np.stack(alike(*(_tensor(step, "scan output") for step in steps)), axis), dtype=steps[0][1])
     shape = [size if isinstance(size, int) else 0 for size in port.shape or ()]
     shape.insert(axis_of(axis, len(shape) + 1) if port.shape else 0, 0)
     empty = np.zeros(shape, port.dtype or np.float32)
@@ -80,7 +88,7 @@ def _loop(call: Call, *, stoppable: bool) -> tuple[list[Result], int]:
     condition: Typed = (call.values[1] if call.has(1) else np.array(True), np.dtype(bool))
     ports = body.outputs[1 + len(carried) :]
     steps: list[list[Typed]] = []
-    while len(steps) < most and (condition[0].item() or not stoppable):
+    while len(steps) < most and (_tensor(condition, "condition").item() or not stoppable):
         if len(steps) == MOST_TRIPS:
             raise NoReferenceError(f"the loop is still running after {MOST_TRIPS:,} trips")
         condition, *outputs = _run(call, body, [(int64s(len(steps)), np.dtype(np.int64)), condition, *carried])

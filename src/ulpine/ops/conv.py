@@ -87,7 +87,7 @@ def conv(call: Call) -> Result:
 def transposed_axes(attrs: Mapping[str, Any], lengths: Sequence[int], kernel: Sequence[int]) -> list[Axis]:
     """The geometry of the convolution that is transposed: its input is our output, its places our input."""
     rank = len(lengths)
-    auto_pad = attrs.get("auto_pad") or "NOTSET"
+    auto_pad = str(attrs.get("auto_pad") or "NOTSET")
     pads = (attrs.get("pads") if auto_pad == "NOTSET" else None) or [0] * 2 * rank
     axes = []
     for i, (places, taps) in enumerate(zip(lengths, kernel, strict=True)):

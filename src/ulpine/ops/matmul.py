@@ -143,7 +143,7 @@ def _einsum_cases(rng: Generator) -> Iterator[Case]:
 
 @operator("Einsum", cases=_einsum_cases, products=True)
 def einsum(call: Call) -> Result:
-    equation = call.node.attrs["equation"].replace(" ", "")
+    equation = str(call.node.attrs["equation"]).replace(" ", "")
     contract = partial(np.einsum, equation, optimize=True)
     values = [call[index] for index in range(len(call.values))]
     if not is_float(values[0].dtype):

@@ -82,7 +82,7 @@ def _grid_taps(coordinate: Array, length: int, mode: str, padding: str, aligned:
 
     if mode == "nearest":
         return [(np.rint(padded(coordinate)), np.ones_like(coordinate))]
-    if mode.endswith("cubic"):
+    if mode in ("cubic", "bicubic"):
         places = [np.floor(coordinate) + offset for offset in range(-1, 3)]
         return [(padded(place), cubic(place - coordinate, -0.75)) for place in places]
     return linear_taps(padded(coordinate), length)
@@ -117,7 +117,7 @@ def grid_sample(call: Call) -> Result:
     # The grid lists the last axis first.
     coordinates = [_unnormalised(points[..., -1 - i], n, aligned) for i, n in enumerate(x.value.shape[2:])]
     taps = partial(_grid_taps, mode=mode, padding=call.attr("padding_mode", "zeros"), aligned=aligned)
-    y = sampled(x, coordinates, taps, CUBIC_WEIGHT if mode.endswith("cubic") else 2)
+    y = sampled(x, coordinates, taps, CUBIC_WEIGHT if mode in ("cubic", "bicubic") else 2)
     y = y.reshape(*x.value.shape[:2], *leading[1:])
     dtype = call.values[0].dtype
     return y.result() if is_float(dtype) else Result(y.value.astype(dtype), lambda r: np.ceil(y.bound(r, ())))

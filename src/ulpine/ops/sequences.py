@@ -52,7 +52,7 @@ def sequence_erase(call: Call) -> Result:
 @operator("ConcatFromSequence")
 def concat_from_sequence(call: Call) -> Result:
     join = np.stack if call.attr("new_axis") else np.concatenate
-    return Result(join(alike(*call.values[0]), call.attr("axis")))
+    return Result(join(alike(*map(np.asarray, call.values[0])), call.attr("axis")))
 
 
 @operator("SplitToSequence")

@@ -37,7 +37,7 @@ def sliding_axes(attrs: Mapping[str, Any], lengths: Sequence[int], kernel: Seque
     """The geometry that the attributes of a convolution or a pool describe."""
     rank = len(lengths)
     strides, dilations = attrs.get("strides") or [1] * rank, attrs.get("dilations") or [1] * rank
-    auto_pad = attrs.get("auto_pad") or "NOTSET"
+    auto_pad = str(attrs.get("auto_pad") or "NOTSET")
     pads = (attrs.get("pads") if auto_pad == "NOTSET" else None) or [0] * 2 * rank
     axes = []
     for length, taps, stride, dilation, before, after in zip(

@@ -22,6 +22,9 @@ from tests.support.judging import judge
 from ulpine.api.folders import write_files
 from ulpine.api.targets import replacing
 from ulpine.backends import open_backend
+from ulpine.backends.adapters import adapter_for
+from ulpine.backends.isolated import IsolatedBackend
+from ulpine.backends.spec import parse
 from ulpine.errors import CrashError, UsageError
 from ulpine.graph.evaluate import declared_step
 
@@ -74,6 +77,77 @@ def test_an_ended_check_leaves_nothing(send, number, subject, tmp_path, scratch)
     assert command.returncode == (-number if number == signal.SIGKILL else 128 + number)
     eventually(lambda: all(map(ended, family)))
     assert (list(scratch.iterdir()), list(tmp_path.glob(".*")), Path("r.json").read_text()) == ([], [], "earlier")
+
+
+# Stands for a process whose main thread hears a signal too late: its handler only takes note.
+DEAF = """
+import signal, sys, ulpine
+signal.signal(int(sys.argv[1]), lambda *_: None)
+try:
+    print(getattr(ulpine, sys.argv[2])("m.onnx", sys.argv[3]))
+except (KeyboardInterrupt, SystemExit) as ending:
+    print(repr(ending))
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "function", "ending"),
+    [
+        (signal.SIGHUP, "check", "SystemExit(129)"),
+        (signal.SIGINT, "check", "KeyboardInterrupt()"),
+        (signal.SIGTERM, "sweep", "SystemExit(143)"),
+    ],
+)
+def test_a_signal_to_the_group_is_never_blamed_on_the_backend(number, function, ending, tmp_path):
+    line = [sys.executable, "-c", DEAF, str(int(number)), function, program(tmp_path, WAITING)]
+    command = subprocess.Popen(line, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    eventually(lambda: any(tmp_path.glob("*.up")))
+    family = psutil.Process(command.pid).children(recursive=True)
+    os.killpg(command.pid, number)
+    assert command.communicate(timeout=60)[0].strip() == ending
+    eventually(lambda: all(map(ended, family)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_signal_during_a_finaliser_is_not_lost(number):
+    script = f"""
+import signal, time, weakref
+from ulpine.cli import console
+console.unwind_on_signals()
+with console.failures_as_exits():
+    weakref.finalize(set(), signal.raise_signal, {int(number)})
+    for _ in range(600):
+        time.sleep(0.05)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (128 + number, False)
+
+
+def test_a_signal_that_ended_an_idle_worker_excuses_no_later_crash(tmp_path, scratch):
+    with closing(open_backend(program(tmp_path, "import os; os.abort()"))) as backend:
+        backend.identity()
+        guard, worker = sorted(
+            (child for child in psutil.Process().children() if str(scratch) in "".join(child.cmdline())),
+            key=lambda child: len(child.cmdline()),
+        )
+        with pytest.raises(CrashError):
+            backend.run(RELU, {"x": X})
+        guard.send_signal(signal.SIGINT)
+        eventually(lambda: ended(worker))
+        with pytest.raises(CrashError, match="SIGABRT"):
+            backend.run(RELU, {"x": X})
+
+
+def test_a_worker_behind_a_launcher_ends_with_its_backend(scratch):
+    """In a Windows venv, `python.exe` starts the real interpreter and waits for it."""
+    launcher = [sys.executable, "-c", "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]])"]
+    backend = IsolatedBackend(adapter_for(parse("numpy")), launcher, 60)
+    backend.identity()
+    family = [c for c in psutil.Process().children(recursive=True) if str(scratch) in "".join(c.cmdline())]
+    assert len(family) == 3
+    family[-1].suspend()  # so that it cannot end by itself when its pipe closes
+    backend.close()
+    eventually(lambda: all(map(ended, family)))
 
 
 def test_ctrl_c_is_heard_even_if_the_backends_thread_receives_it():

@@ -120,6 +120,7 @@ class IsolatedBackend:
 
         reply = decode(self._worker.receive(timeout))
         if isinstance(reply, BackendError):
+            self._scratch.raise_if_interrupted()
             raise type(reply)(self._worker.with_log(str(reply)))
         if isinstance(reply, UsageError):
             raise reply

@@ -23,5 +23,6 @@ if __name__ == "__main__":
     from ulpine.backends import frames, worker
 
     replies.write(frames.GREETING)
+    frames.write_frame(replies, b"%d" % os.getpid())
     job, spec, scratch = sys.argv[1:]
     (resolve_name(job) if ":" in job else getattr(worker, job))(spec, Path(scratch), requests, replies)

@@ -6,6 +6,7 @@ import os
 import queue
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from typing import IO
 
 from ulpine.backends.endings import ending, using_scratch
 from ulpine.backends.frames import GREETING, read_frames, write_frame
-from ulpine.backends.guard import birthmark, kill_family
+from ulpine.backends.guard import QUESTION, birthmark, endings, kill_family
 from ulpine.backends.spec import Spec
 from ulpine.backends.thrift import THRIFT
 from ulpine.errors import CrashError, HangError
@@ -43,19 +44,44 @@ class Scratch:
         with using_scratch():
             self.folder = Path(tempfile.mkdtemp(prefix="ulpine-"))
         self._worker: Worker | None = None
+        self._has_watched = False
+        self._asking = threading.Lock()
         self._guard = subprocess.Popen(
             [*THIS_PYTHON, _HERE / "guard.py", self.folder],
             bufsize=0,
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
 
     def watch(self, worker: Worker | None) -> None:
-        self._worker = worker
+        self._worker, self._has_watched = worker, True
         assert self._guard.stdin is not None
         with suppress(OSError, ValueError):  # the guard is gone, or was closed by another thread
             self._guard.stdin.write(b"%d\n" % (worker.pid if worker else 0))
+
+    def raise_if_interrupted(self) -> None:
+        """A worker or a program that a signal to the whole process group has ended did not fail, and gets no verdict.
+
+        This process hears that signal too, but perhaps too late, or with a handler that goes on.
+        """
+        if number := self._signal_heard():
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def settle(self) -> None:
+        """Waits until the guard is done with any signal that ended an earlier worker, so that it spares the next."""
+        if self._has_watched:
+            self._signal_heard()
+
+    def _signal_heard(self) -> int:
+        assert self._guard.stdin is not None and self._guard.stdout is not None
+        with self._asking:
+            with suppress(OSError, ValueError):
+                self._guard.stdin.write(QUESTION)
+                if answer := self._guard.stdout.read(1):
+                    return answer[0]
+            number = -self._guard.wait()  # it has ended, perhaps by a signal that came before its handlers were set
+        return number if number in endings() else 0
 
     def close(self) -> None:
         """Does the guard's work in its place."""
@@ -63,7 +89,8 @@ class Scratch:
             self._worker.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
         self._guard.kill()  # last, so that it finishes what a second Ctrl-C cuts short
-        self._guard.communicate()
+        with self._asking:
+            self._guard.communicate()
 
 
 class Worker:
@@ -74,6 +101,8 @@ class Worker:
         self._scratch = scratch
         self._log = scratch.folder / "worker.log"
         self._heard = 0  # how much of the log belongs to earlier requests
+        self._interpreter = 0  # the id of the process that does the job, once it has told it
+        scratch.settle()
         with using_scratch(), self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [*python, "-u", _HERE / "launch.py", job, str(spec), scratch.folder],
@@ -85,7 +114,7 @@ class Worker:
         self.pid = self._process.pid
         scratch.watch(self)
         self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        threading.Thread(target=_listen, args=(self._process.stdout, self._replies), daemon=True).start()
+        threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
 
     @property
     def alive(self) -> bool:
@@ -110,6 +139,7 @@ class Worker:
             with suppress(subprocess.TimeoutExpired):
                 code = self._process.wait(min(left, _DYING))
                 self.kill()
+                self._scratch.raise_if_interrupted()
                 raise CrashError(self.with_log(f"{self._name} {ending(code)}"))
         self.kill()
         raise HangError(self.with_log(f"{self._name} gave no answer within {timeout:g} s and was stopped"))
@@ -127,11 +157,11 @@ class Worker:
         return "\n".join([message, *lines[-_TAIL_LINES:]])
 
     def kill(self, *, family: bool = True) -> None:
-        """An idle worker has no family, and looking for one takes time."""
+        """Looking for a family takes time. An idle worker has none, unless it is a launcher, as in a Windows venv."""
         if self.stopped:
             return
         self.stopped = True
-        if family:
+        if family or self._interpreter != self.pid:
             kill_family(self._scratch.folder, self.pid if self.alive else None)
         self._process.kill()
         self._process.wait()
@@ -140,11 +170,12 @@ class Worker:
         with suppress(OSError):
             self._process.stdin.close()
 
-
-def _listen(pipe: IO[bytes], replies: queue.SimpleQueue[bytes | None]) -> None:
-    """Runs in a thread, which is the one portable way to wait on a pipe with a time limit."""
-    with pipe:
-        if any(line.endswith(GREETING) for line in pipe):
-            for frame in read_frames(pipe):
-                replies.put(frame)
-    replies.put(None)
+    def _listen(self, pipe: IO[bytes]) -> None:
+        """Runs in a thread, which is the one portable way to wait on a pipe with a time limit."""
+        with pipe:
+            if any(line.endswith(GREETING) for line in pipe):
+                frames = read_frames(pipe)
+                self._interpreter = int(next(frames, 0))
+                for frame in frames:
+                    self._replies.put(frame)
+        self._replies.put(None)

@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,6 +45,20 @@ def unwind_on_signals() -> None:
     for ending in endings():
         if ending != signal.SIGINT:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    sys.unraisablehook = _repeat_lost_signal
+
+
+def _repeat_lost_signal(lost: sys.UnraisableHookArgs) -> None:
+    """Python drops what a signal's handler raises during a finaliser, such as the one that follows every import."""
+    match lost.exc_value:
+        case KeyboardInterrupt():
+            number = int(signal.SIGINT)
+        case SystemExit(code=int(code)) if code - 128 in endings():
+            number = code - 128
+        case _:
+            return sys.__unraisablehook__(lost)
+    threading.Timer(0.01, signal.raise_signal, [number]).start()  # raised from here, it would be dropped again
+    return None
 
 
 def width() -> int:

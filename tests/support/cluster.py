@@ -1,9 +1,10 @@
-"""A real Dask cluster on loopback, whose workers stand in a folder of their own."""
+"""A real Dask cluster on loopback, whose workers each stand in a folder of their own."""
 
 import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 from distributed import LocalCluster
 
@@ -11,8 +12,8 @@ LOOPBACK = "127.0.0.1"
 
 
 class Cluster:
-    def __init__(self, scheduler, workers):
-        self.scheduler, self.workers = scheduler, workers
+    def __init__(self, scheduler, workers, folders):
+        self.scheduler, self.workers, self.folders = scheduler, workers, folders
         self.address = scheduler.scheduler_address
         self.killed = None
 
@@ -36,15 +37,16 @@ def two_workers():
     ):
         command = [sys.executable, "-m", "distributed.cli.dask_worker", scheduler.scheduler_address, "--nthreads=1"]
         command += ["--no-nanny", "--no-dashboard", f"--host={LOOPBACK}", f"--dashboard-address={LOOPBACK}:0"]
+        folders = {name: Path(tempfile.mkdtemp(dir=elsewhere)) for name in ("first", "second")}
         workers = {
             name: subprocess.Popen(
-                [*command, f"--name={name}", "--local-directory=."], cwd=elsewhere, stderr=subprocess.DEVNULL
+                [*command, f"--name={name}", "--local-directory=."], cwd=folder, stderr=subprocess.DEVNULL
             )
-            for name in ("first", "second")
+            for name, folder in folders.items()
         }
         try:
             scheduler.wait_for_workers(2, timeout=300)
-            yield Cluster(scheduler, workers)
+            yield Cluster(scheduler, workers, folders)
         finally:
             for worker in workers.values():
                 worker.kill()

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -132,6 +133,12 @@ def same_size_and_time(backend, monkeypatch):
     os.utime("zoo/good.onnx", ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def install_a_package(backend, monkeypatch):
+    Path("site/kernels-2.dist-info").mkdir(parents=True)
+    Path("site/kernels-2.dist-info/METADATA").write_text("Name: kernels\nVersion: 2\n")
+    monkeypatch.syspath_prepend("site")
+
+
 def spoil_records(backend, monkeypatch):
     for record in Path("out/sweep").iterdir():
         record.write_bytes(record.read_bytes()[:200])
@@ -154,6 +161,10 @@ def spoil_records(backend, monkeypatch):
         (lambda *both: newer(*both, version="2"), {}, 0),
         (lambda *both: newer(*both, driver="another"), {}, 0),
         (lambda _, monkeypatch: monkeypatch.setattr(ledger, "_build", lambda: ["another Ulpine"]), {}, 0),
+        (lambda _, monkeypatch: monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "SSE41"), {}, 0),
+        (lambda _, monkeypatch: monkeypatch.setenv("GITHUB_RUN_ID", "2"), {}, 3),
+        (lambda _, monkeypatch: monkeypatch.setattr(onnx, "__version__", "1.0"), {}, 0),
+        (install_a_package, {}, 0),
         (spoil_records, {}, 0),
     ],
 )
@@ -270,3 +281,53 @@ def test_a_cluster_gives_the_local_verdicts_although_a_worker_is_killed():
         assert rulings(far) == rulings(local)
         assert json.loads(Path("far/real-model-onnxruntime-y/repro.json").read_bytes())["nodes"] == ["y"]
         assert ulpine.sweep("zoo", "onnxruntime", out="far", scheduler=cluster.address).reused == 4
+
+
+def test_a_check_goes_only_to_workers_that_have_its_backend():
+    """The runner lies in the folder of only one worker, which is busy while the other is idle."""
+    with two_workers() as cluster:
+        runner = cluster.folders["first"] / "runner"
+        runner.write_text(f"#!{sys.executable}\n" + (Path(__file__).parents[2] / "examples/runner.py").read_text())
+        runner.chmod(0o755)
+        for seed in range(4):
+            save(f"few/{seed}.onnx", seed=seed)
+        far = ulpine.sweep("few", "command:./runner {model} {inputs} {outputs}", scheduler=cluster.address)
+    assert [result.verdict for result in far.results] == ["sound"] * 4
+
+
+class Changing(InProcess):
+    """As on a cluster, a job stays pending once its places are gone. The first check takes its worker down."""
+
+    def __init__(self, successors):
+        super().__init__(1)
+        self.present, self.successors, self.checked_at = ["able", "bare"], list(successors), set()
+
+    def places(self):
+        return self.present
+
+    def submit(self, places, function, *arguments):
+        future = Future()
+        if function is jobs.identify and places == ["bare"]:
+            future.set_exception(ulpine.UsageError("not installed"))
+        elif function is jobs.perform and self.successors:
+            self.present = ["bare", *self.successors.pop(0)]
+        else:
+            self.checked_at.update(places if function is jobs.perform else ())
+            future.set_result(function(*arguments))
+        return future
+
+
+@pytest.mark.parametrize(
+    ("successors", "checked_at", "words"),
+    [
+        ([["new"]], {"new"}, "sound"),
+        ([[]], set(), "No worker that has stepped is left"),
+        ([["second"], ["third"], ["fourth"]], set(), "died 3 times"),
+    ],
+)
+def test_a_check_whose_workers_have_left(backend, monkeypatch, successors, checked_at, words):
+    pool = Changing(successors)
+    monkeypatch.setattr(course, "LocalPool", lambda width: pool)
+    monkeypatch.setattr(course, "_RESTART_SECONDS", 0)
+    assert words in str(ulpine.sweep("zoo/good.onnx", "stepped"))
+    assert pool.checked_at == checked_at

@@ -48,8 +48,7 @@ class ClusterPool:
         # one. Dask warns of large tasks and suggests scattering, but scattered data is lost with its worker.
         with self._connected(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            restrictions = {"workers": list(places), "allow_other_workers": True} if places else {}
-            future: Future[T] = self._client.get_executor(pure=False, **restrictions).submit(function, *arguments)
+            future: Future[T] = self._client.get_executor(pure=False, workers=list(places)).submit(function, *arguments)
             return future
 
     def close(self) -> None:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from ulpine.api.arguments import allowed_kinds, listed, progress_for, require_usable, sample_entries
 from ulpine.api.checking import check
 from ulpine.api.targets import require_folder
-from ulpine.backends import Identity, default_specs
 from ulpine.backends.spec import parse
 from ulpine.errors import UsageError
 from ulpine.graph.samples import samples_of
@@ -24,20 +24,21 @@ from ulpine.judge.options import Progress
 from ulpine.judge.results import Result
 from ulpine.paths import user_path
 from ulpine.report.sweep import Sweep
-from ulpine.sweeps.cluster import CLUSTER_LOST, ClusterPool
-from ulpine.sweeps.jobs import Answer, Job, identify, perform, processor, reason, unchecked
+from ulpine.sweeps.cluster import ClusterPool
+from ulpine.sweeps.jobs import Answer, Job, perform, reason, unchecked
 from ulpine.sweeps.ledger import Ledger, fingerprint
 from ulpine.sweeps.models import find_models
 from ulpine.sweeps.parcels import Files, Parcel
 from ulpine.sweeps.pools import LocalPool, Pool
-from ulpine.version import __version__
-from ulpine.waiting import GLANCE, finished
+from ulpine.sweeps.workers import Workers, error_of
+from ulpine.waiting import GLANCE
 
-T = TypeVar("T")
 AnyPath: TypeAlias = str | os.PathLike[str]
 
 _GIVEN_BY_JOB = ("on", "out", "progress", "inputs", "samples", "expected")
 _MOST_DEFAULT_JOBS = 4  # a check holds every tensor of its model, so memory runs out before cores do
+_MOST_ATTEMPTS = 3  # a model that takes its worker down would take down every new one
+_RESTART_SECONDS = 20.0  # for Dask's nanny to replace a dead worker
 
 
 def sweep(
@@ -72,9 +73,9 @@ def sweep(
 
     progress("waiting for the workers", 0, 0)
     with closing(_open_pool(jobs, scheduler)) as pool:
-        backends = _survey(pool, specs, settings["timeout"])
-        processors = frozenset(_ask_all(pool, pool.places(), processor).values())
-        course = _Course(pool, backends, processors, settings, ledger, fresh)
+        workers = Workers(pool, specs, settings["timeout"])
+        backends = workers.specs
+        course = _Course(pool, workers, settings, ledger, fresh)
         for _ in course.run(found, shared):
             progress("checking models", len(course.results), len(found) * len(backends))
     return Sweep(tuple(course.results[model, spec] for model in found for spec in backends), course.reused)
@@ -118,43 +119,6 @@ def _open_pool(jobs: int | None, scheduler: str | None) -> Pool:
 
 
 @dataclass(frozen=True)
-class _Presence:
-    """What the workers have of one backend."""
-
-    identities: frozenset[Identity]
-    places: Sequence[str]  # those that have it, unless all do
-
-
-def _survey(pool: Pool, specs: Sequence[str], timeout: float | None) -> dict[str, _Presence]:
-    """Raises `UsageError` for a backend that no worker has, before any model is tried on it."""
-    places = pool.places()
-    if not specs:
-        offers = _ask_all(pool, places, default_specs)
-        specs = [spec for offer in offers.values() for spec in offer]
-    survey = {}
-    for spec in dict.fromkeys(specs):
-        identities = _ask_all(pool, places, identify, spec, timeout, __version__, pool.is_local)
-        able = list(identities) if len(identities) < len(places) else []
-        survey[spec] = _Presence(frozenset(filter(None, identities.values())), able)
-    return survey
-
-
-def _ask_all(pool: Pool, places: Sequence[str], function: Callable[..., T], *arguments: Any) -> dict[str, T]:
-    """By place, the answers of those that gave one. If none did, the first one's reason is raised."""
-    futures = {place: pool.submit([place], function, *arguments) for place in places}
-    errors = {place: _error_of(future) for place, future in futures.items()}
-    if all(errors.values()) and (first := errors[places[0]]):
-        raise UsageError(reason(first)) from first
-    return {place: future.result() for place, future in futures.items() if not errors[place]}
-
-
-def _error_of(future: Future[Any]) -> BaseException | None:
-    if finished(future).cancelled():
-        raise UsageError(CLUSTER_LOST)
-    return future.exception()
-
-
-@dataclass(frozen=True)
 class _Subject:
     """A model with all that its checks read, as it was when the sweep came to it."""
 
@@ -162,6 +126,7 @@ class _Subject:
     files: Mapping[str, Files]
     stamps: Sequence[Any]
     fingerprint: str
+    machines: frozenset[str]  # those that the fingerprint stands for
 
     @property
     def is_unchanged(self) -> bool:
@@ -172,17 +137,26 @@ def _stamps(files: Mapping[str, Files]) -> list[Any]:
     return [own.stamps() for own in files.values()]
 
 
+@dataclass(eq=False)
+class _Task:
+    subject: _Subject
+    job: Job
+    future: Future[Answer] | None = None  # None while no worker has its backend
+    places: Sequence[str] = ()
+    attempts: int = 0
+    waits_since: float = field(default_factory=time.monotonic)
+
+
 @dataclass
 class _Course:
     pool: Pool
-    backends: Mapping[str, _Presence]
-    processors: frozenset[str]
+    workers: Workers
     options: Mapping[str, Any]
     ledger: Ledger | None
     fresh: bool
     results: dict[tuple[str, str], Result] = field(default_factory=dict)  # by model and backend
     reused: int = 0
-    _running: dict[Future[Answer], tuple[_Subject, str]] = field(default_factory=dict)
+    _tasks: list[_Task] = field(default_factory=list)
 
     def run(self, models: Mapping[str, Path | None], shared: Mapping[str, Files]) -> Iterator[None]:
         """Yields whenever there may be more results. Models are read only just ahead of the workers."""
@@ -197,42 +171,69 @@ class _Course:
             if own_inputs and "samples 0" not in files:
                 files["samples 0"] = Files.at(own_inputs)
             stamps = _stamps(files)  # first, so that a change during the hashing shows
-            digest = fingerprint(files, self.options, self.processors) if self.ledger else ""
-            subject = _Subject(name, files, stamps, digest)
-            due = [spec for spec in self.backends if not self._recall(subject, spec)]
+            digest = fingerprint(files, self.options, self.workers.machines) if self.ledger else ""
+            subject = _Subject(name, files, stamps, digest, frozenset(self.workers.machines))
+            due = [spec for spec in self.workers.specs if not self._recall(subject, spec)]
             sent: Mapping[str, Files | Parcel] = files
             if due and not self.pool.is_local:
                 sent = {role: own.pack() for role, own in files.items()}
         except (UsageError, OSError, MemoryError) as error:
-            self.results |= {(name, spec): unchecked(name, spec, reason(error)) for spec in self.backends}
+            self.results |= {(name, spec): unchecked(name, spec, reason(error)) for spec in self.workers.specs}
             return
         for spec in due:
             job = Job(name, spec, sent, self.options, wants_repros=bool(self.ledger), keeps_backend=self.pool.is_local)
-            self._running[self.pool.submit(self.backends[spec].places, perform, job)] = subject, spec
+            self._tasks.append(_Task(subject, job))
 
     def _recall(self, subject: _Subject, spec: str) -> bool:
         if self.ledger is None or self.fresh:
             return False
-        result = self.ledger.recall(subject.name, spec, subject.fingerprint, self.backends[spec].identities)
+        result = self.ledger.recall(subject.name, spec, subject.fingerprint, self.workers.identities(spec))
         if result is not None:
             self.results[subject.name, spec] = result
             self.reused += 1
         return result is not None
 
     def _collect(self, until: int) -> Iterator[None]:
-        """Takes in what is done, and waits for more while over `until` jobs are running."""
+        """Takes in what is done, and waits for more while over `until` jobs are under way."""
         while True:
-            is_full = len(self._running) > until
-            for future in wait(self._running, GLANCE if is_full else 0, FIRST_COMPLETED).done:
-                self._finish(future, *self._running.pop(future))
+            is_full = len(self._tasks) > until
+            if self._tasks:
+                self.workers.refresh()
+            for task in list(self._tasks):
+                self._place(task)
+            running = {task.future: task for task in self._tasks if task.future}
+            if is_full and self._tasks and not running:
+                time.sleep(GLANCE)
+            wait(running, GLANCE if is_full and running else 0, FIRST_COMPLETED)
+            for future in filter(Future.done, running):
+                error = error_of(future)
+                self._finish(running[future], reason(error) if error else future.result())
             yield
-            if len(self._running) <= until:
+            if len(self._tasks) <= until:
                 return
 
-    def _finish(self, future: Future[Answer], subject: _Subject, spec: str) -> None:
-        error = _error_of(future)
-        answer = Answer(unchecked(subject.name, spec, reason(error))) if error else future.result()
+    def _place(self, task: _Task) -> None:
+        """Sends a job to the workers that have its backend, and again if all of those have left."""
+        able = self.workers.having(task.job.backend)
+        if task.future is not None:
+            if task.future.done() or set(able) & set(task.places):
+                return
+            task.future.cancel()
+            task.future, task.waits_since = None, time.monotonic()
+        if task.attempts == _MOST_ATTEMPTS:
+            self._finish(task, f"Its workers died {_MOST_ATTEMPTS} times during this check.")
+        elif able:
+            task.future, task.places = self.pool.submit(able, perform, task.job), able
+            task.attempts += 1
+        elif time.monotonic() - task.waits_since > _RESTART_SECONDS:
+            self._finish(task, f"No worker that has {task.job.backend} is left; start one, and run the sweep again.")
+
+    def _finish(self, task: _Task, outcome: Answer | str) -> None:
+        """The outcome is the job's answer, or the reason why there is none."""
+        self._tasks.remove(task)
+        subject, spec = task.subject, task.job.backend
+        answer = Answer(unchecked(subject.name, spec, outcome)) if isinstance(outcome, str) else outcome
         result = answer.result if self.ledger is None else self.ledger.with_repros(answer)
         self.results[subject.name, spec] = result
-        if self.ledger is not None and subject.is_unchanged:
+        if self.ledger is not None and subject.is_unchanged and subject.machines >= self.workers.machines:
             self.ledger.record(result, spec, subject.fingerprint)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import platform
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from ulpine.api.checking import check
 from ulpine.backends import Backend, Identity, open_backend
@@ -53,11 +50,6 @@ def identify(spec: str, timeout: float | None, version: str, keeps_backend: bool
             ending.pop_all()
         return identity
     return None
-
-
-def processor() -> str:
-    """Runtimes choose their kernels by the instruction sets, and most name their device only as "CPU"."""
-    return f"{platform.system()} {platform.machine()} {np.show_config('dicts').get('SIMD Extensions')}"
 
 
 def perform(job: Job) -> Answer:

@@ -24,9 +24,9 @@ from ulpine.version import __version__
 _REUSED = "This result is from an earlier run of the sweep."
 
 
-def fingerprint(files: Mapping[str, Files], options: Mapping[str, Any], processors: Collection[str]) -> str:
+def fingerprint(files: Mapping[str, Files], options: Mapping[str, Any], machines: Collection[str]) -> str:
     """Stands for all that a result depends on, apart from the backend."""
-    return _hashed([_build(), {role: own.digests() for role, own in files.items()}, options, sorted(processors)])
+    return _hashed([_build(), {role: own.digests() for role, own in files.items()}, options, sorted(machines)])
 
 
 @cache

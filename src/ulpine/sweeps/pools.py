@@ -32,7 +32,7 @@ class Pool(Protocol):
         """How many jobs can run at once."""
 
     def submit(self, places: Sequence[str], function: Callable[..., T], *arguments: Any) -> Future[T]:
-        """Runs it at one of these places, or with none of them named or left, anywhere."""
+        """Runs it at one of these places. If all of them leave, the future stays pending."""
 
     def close(self) -> None:
         """Gives up the jobs that are under way."""

@@ -55,7 +55,7 @@ def misses(graph, feed, outputs, lenient=False):
     """The outputs of a graph of one node that lie outside its record's allowance, by default the strict one."""
     (node,) = graph.nodes
     call = call_of(node, {name: typed(value) for name, value in {**graph.weights, **feed}.items()})
-    precision = Precision(lenient=lenient, bf16_steps=True)
+    precision = Precision(lenient=lenient, narrow_steps=True)
     for comparison in compare_node(call, [outputs.get(name) for name in node.outputs], precision):
         if not comparison.passes or comparison.got.dtype != comparison.dtype:
             yield f"{comparison.name} ({comparison.got.dtype}) is off by {comparison.score:.3g} allowances"

@@ -199,7 +199,10 @@ class _Float64Run:
         if is_random(call):
             self.random.add(node)
             return {}
-        if any(result.choose for result in results):
+        # A conversion's choice is between two neighbours, which its extremes show if there is one.
+        if any(result.choose and not result.slack for result in results) and not has(
+            node, Trait.CONVERTS | Trait.QUANTISES
+        ):
             self.open.add(node)
             if _hides_its_choice(results):
                 self.choices.add(node)

@@ -10,7 +10,8 @@ import numpy as np
 from ulpine.backends.protocol import Identity, Remedy, Run
 from ulpine.errors import BackendError, UnsupportedError, UsageError
 from ulpine.explain.words import count
-from ulpine.graph.cut import Piece, expose
+from ulpine.graph.cut import Piece
+from ulpine.graph.exposure import exposed
 from ulpine.graph.forecast import forecast
 from ulpine.graph.given import names_text
 from ulpine.graph.model import Graph, Port
@@ -45,7 +46,7 @@ class Dump:
 
     def tensors(self, graph: Graph) -> dict[str, Array]:
         """By name. Unnamed ones are the outputs of the model, or of its exposed form."""
-        names = [port.name for port in expose(graph).outputs]
+        names = [port.name for port in exposed(graph)[0].outputs]
         held = read_tensors(self.path, "output", names)
         if isinstance(held, dict) and not all(key.startswith("arr_") and key not in names for key in held):
             return held

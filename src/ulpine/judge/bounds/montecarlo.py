@@ -49,7 +49,7 @@ class MonteCarlo:
         self._static = static_names(subgraph.graph)
         self._dtypes: dict[str, DType | None] = {}
         self._steps: dict[Node, tuple[Call, Sequence[Result]]] = {}  # as in the exact run
-        self._is_open = False
+        self.is_open = False  # whether some result is left open; known once `exact` is
         self._reruns: list[Tensors] = []
 
     @property
@@ -61,7 +61,7 @@ class MonteCarlo:
     def exact(self) -> Tensors:
         def step(call: Call) -> list[Typed]:
             results = compute(call)
-            self._is_open |= any(result.choose for result in results)
+            self.is_open |= any(result.choose for result in results)
             results = self._chosen(call, results)
             if _is_step(call, results) and not self._static.issuperset(call.node.writes):
                 self._steps[call.node] = call, results
@@ -126,7 +126,7 @@ class MonteCarlo:
             results = extreme_choices(compute(call), sign) if sign else compute(call)
             return [kept(call, result, self._static) for result in results]
 
-        return [self._rerun(partial(step, sign)) for sign in (1, -1, 0) if self._is_open]
+        return [self._rerun(partial(step, sign)) for sign in (1, -1, 0) if self.is_open]
 
     def _chosen(self, call: Call, results: Sequence[Result]) -> list[Result]:
         return list(permitted(results, [self._choices.get(name, (None,))[0] for name in call.node.outputs]))

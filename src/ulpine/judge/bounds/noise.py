@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -56,14 +57,18 @@ class Noise:
         steps: Mapping[Node, tuple[Call, Sequence[Result]]],
         choose: Callable[[Call, Sequence[Result]], list[Result]],
     ) -> None:
-        self._rng = np.random.default_rng([seed, index])
+        self._seed = seed, index
         self._precision, self._static, self._steps, self._choose = precision, static, steps, choose
         # In one run of four a tensor gets a single draw: the bias of an approximation does not average out.
         self._is_biased = index % 4 == 3
         self._is_relative = index % 8 == 7
+        self._streams: dict[Node, np.random.Generator] = {}
         self._bits: dict[str, int] = {}  # of the tensors that have had a narrow format's noise
 
     def __call__(self, call: Call) -> list[Typed]:
+        # A node's draws do not depend on the others, so that dropping one of those leaves a borderline verdict alone.
+        if call.node not in self._streams:
+            self._streams[call.node] = np.random.default_rng([*self._seed, zlib.crc32(ascii(call.node.label).encode())])
         precision = self._precision[call.node]
         call = replace(call, values=[self._operand(call, index, precision) for index in range(len(call.values))])
         results = self._choose(call, compute(call))
@@ -75,8 +80,8 @@ class Noise:
     def _operand(self, call: Call, index: int, precision: Precision) -> object:
         value, dtype, name = call.values[index], call.dtypes[index], call.node.inputs[index]
         if index == 0 and precision.int8:
-            return self._disturbed(value, quantising_error(call), scattered=True)
-        if not is_float_tensor(value) or dtype is None or is_small_whole(value):
+            return self._disturbed(call.node, value, quantising_error(call), scattered=True)
+        if not is_float_tensor(value) or dtype is None or not is_float(dtype) or is_small_whole(value):
             return value
         format = coarsest(format_of(dtype), precision.operands)
         if name in self._static:  # few rows of a vast table count, and their reader rounds them
@@ -85,7 +90,7 @@ class Noise:
         # A runtime may fold a scale into a product's weights and round them anew, which is as much as this.
         is_due = precision.operands and self._bits.get(name, 64) > format.bits and not format.holds(value)
         if is_due or (index == 0 and has_products(call.node) and format.bits < FLOAT32.bits):
-            return self._disturbed(value, store_error(value, format))
+            return self._disturbed(call.node, value, store_error(value, format))
         return value
 
     def _with_flips(self, call: Call, results: list[Result]) -> list[Result]:
@@ -109,24 +114,24 @@ class Noise:
             return kept(call, result, self._static)
         if not is_float(value.dtype):
             bound = node_bound(call, result, precision) if result.slack else 0
-            return (self._disturbed(value, bound) if np.any(bound) else value), result.dtype
+            return (self._disturbed(call.node, value, bound) if np.any(bound) else value), result.dtype
         rounding = precision.rounding(call, result)
         if result.slack is None:
             bits = max((self._bits.get(read, 64) for read in call.node.reads if read not in self._static), default=64)
             is_due = precision.storage and bits > precision.storage.bits and not is_small_whole(value)
             self._bits[name] = rounding.result.bits if is_due else bits
             noise = precision.excess + (store_error(value, rounding.result) if is_due else 0)
-            return (self._disturbed(value, noise) if is_due or precision.excess else value), result.dtype
+            return (self._disturbed(call.node, value, noise) if is_due or precision.excess else value), result.dtype
         self._bits[name] = rounding.result.bits
         bound = node_bound(call, result, precision)
         last = np.minimum(store_error(value, rounding.result), bound)
         noise = last + precision.scatter * (bound - last) + _regrouping(call, rounding.step)
-        return self._disturbed(value, np.where(np.isfinite(noise), noise, np.abs(value))), result.dtype
+        return self._disturbed(call.node, value, np.where(np.isfinite(noise), noise, np.abs(value))), result.dtype
 
-    def _disturbed(self, value: Array, bound: Array | float, *, scattered: bool = False) -> Array:
+    def _disturbed(self, node: Node, value: Array, bound: Array | float, *, scattered: bool = False) -> Array:
         """Moves each element by half its bound or more, so that one draw is seldom too small to tell."""
         is_biased = self._is_biased and not scattered
-        draw = self._rng.random(() if is_biased else value.shape, np.float32) - np.float32(0.5)
+        draw = self._streams[node].random(() if is_biased else value.shape, np.float32) - np.float32(0.5)
         if not is_float(value.dtype):
             return shifted(value, np.sign(draw) * np.minimum(bound, 2**31))
         draw = draw + np.copysign(np.float32(0.5), draw)

@@ -67,6 +67,11 @@ def expected_noise(trace: Trace, nodes: Iterable[tuple[Node, Precision]]) -> flo
     return _OF_ROUNDINGS * math.sqrt(sum(squares) + 2 * max(squares))
 
 
+def resolution(limit: float) -> float:
+    """The smallest relative fault that is found where a mean deviation of `limit` passes."""
+    return _MARGIN * limit / _OF_A_FACTOR
+
+
 def within_noise(got: Tensors, sample: Tensors, limit: float, *, quantised: bool = False) -> float | None:
     """The sensitivity of the test if `got` is within `limit` of every tensor of `sample`, else None."""
     for output, value in sample.items():
@@ -76,7 +81,7 @@ def within_noise(got: Tensors, sample: Tensors, limit: float, *, quantised: bool
             tail = max(_TAIL * limit, _QUANTISED_TAIL if quantised else 0)
             if not _is_near(mine, theirs, limit, tail, has_codes=quantised):
                 return None
-    return _MARGIN * limit / _OF_A_FACTOR
+    return resolution(limit)
 
 
 def within_sample(got: Tensors, sample: Tensors, exact: Tensors) -> float | None:
@@ -92,7 +97,7 @@ def within_sample(got: Tensors, sample: Tensors, exact: Tensors) -> float | None
             if not _is_near(mine, theirs, limit, _TAIL * limit, own):
                 return None
             widest = max(widest, limit)
-    return _MARGIN * widest / _OF_A_FACTOR
+    return resolution(widest)
 
 
 def _measured(sample: Array, exact: Array) -> tuple[float, Array | float]:

@@ -30,7 +30,18 @@ def cause_of(context: Context, failure: Failure) -> Cause:
     mistake = _of_node(context, failure) if is_lone(failure.subgraph) else _of_group(context, failure)
     if mistake and failed.misshapen:
         return cause("all-of", parts=(pattern_of(failed), mistake))
-    return mistake or pattern_of(failed)
+    return mistake or _pattern(context, failure)
+
+
+def _pattern(context: Context, failure: Failure) -> Cause:
+    """A faulty node proves no format, yet it is likely to round as the others do, which would cover its pattern."""
+    found = pattern_of(worst_of(failure.comparisons))
+    for format in context.precision.formats if found.topic == "no-pattern" and is_lone(failure.subgraph) else ():
+        (node,) = failure.subgraph.graph.nodes
+        assumed = context.assuming({node: replace(context.precision[node], operands=format, storage=format)})
+        if comparisons := assumed.is_wrong(failure.subgraph, failure.got):
+            return pattern_of(worst_of(comparisons))
+    return found
 
 
 def is_result_without(context: Context, failure: Failure, nodes: Collection[Node], *, clamping: bool = False) -> bool:

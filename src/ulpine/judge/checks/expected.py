@@ -44,8 +44,9 @@ def _compare(context: Context, expected: Tensors) -> Outcome:
     )
     # What this target was proved to drop says nothing of the program that made the expected outputs.
     declared = replace(context, precision=context.precision.as_declared())
-    comparisons = declared.monte_carlo(model).compare(expected, any_choice=False)
-    if not passes(comparisons) and trace.open:  # it need not have made this target's choices
+    bound = declared.monte_carlo(model)
+    comparisons = bound.compare(expected, any_choice=False)
+    if not passes(comparisons) and bound.is_open:  # it need not have made this target's choices
         plain = MonteCarlo(model, declared.precision, context.options.seed).compare(expected, any_choice=False)
         comparisons = plain if passes(plain) else comparisons
     if passes(comparisons):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Piece as Subgraph
 from ulpine.judge.bounds.screen import expected_noise, within_noise, within_sample
-from ulpine.judge.checks.groups import group_fault
+from ulpine.judge.checks.groups import group_fault, skipped_rounding
 from ulpine.judge.checks.outcome import Outcome
 from ulpine.judge.checks.windows import connected, levels_of, partition
 from ulpine.judge.comparison import TOO_WIDE, Tensors, passes, sensitivity_of, worst_of
@@ -152,9 +152,9 @@ class FusionSearch:
             self._sensitivity = max(self._sensitivity, sensitivity)
         else:
             self._too_wide += 1
+        _log.debug("%s to %s: sensitivity %s", window[0].label, window[-1].label, sensitivity)
         if sensitivity is not None and sensitivity <= _BLUNT:
             return ()
-        _log.info("%d nodes up to %s: sensitivity %s", len(window), window[-1].label, sensitivity)
         last, first = min(self._levels[node] for node in window), max(self._levels[node] for node in window)
         if first - last < 2:
             return ()
@@ -215,11 +215,12 @@ class FusionSearch:
         is_cut_only = self._groups[operators] = self._is_of_the_cut(group, failure, self._groups.get(operators, False))
         if is_cut_only:
             self._cut_only.append(group)
-        elif self._prove_precision([failure], HYPOTHESES):
+            return False
+        skipped = skipped_rounding(self.context, failure)
+        if not skipped and self._prove_precision([failure], HYPOTHESES):
             return True
-        else:
-            self.faults.append(group_fault(self.context, failure))
-            self._barred.update(group)
+        self.faults.append(skipped or group_fault(self.context, failure))
+        self._barred.update(group)
         return False
 
     def _is_of_the_cut(self, group: Sequence[Node], failure: Failure, is_repeat: bool) -> bool:

@@ -15,13 +15,18 @@ from ulpine.ops.node import Node
 from ulpine.ops.traits import Trait, has, narrows
 
 
+def skipped_rounding(context: Context, failure: Failure) -> Fault | None:
+    if len(failure.subgraph.graph.nodes) == 1 or not (nodes := _unrounded(context, failure)):
+        return None
+    evidence = (*extent_of(failure.comparisons), cause("minimal"))
+    return Fault("imprecise", "skipped-rounding", tuple(nodes), cause("skipped-rounding"), evidence, failure)
+
+
 def group_fault(context: Context, failure: Failure) -> Fault:
     nodes = failure.subgraph.graph.nodes
     if len(nodes) == 1:
         return convict(context, failure, cause("alone-too"))
     evidence = (*extent_of(failure.comparisons), cause("minimal"))
-    if skipped := _skipped_rounding(context, failure):
-        return Fault("imprecise", "skipped-rounding", tuple(skipped), cause("skipped-rounding"), evidence, failure)
     if _needs_eighth_bit(context, failure):
         product_first = tuple(sorted(nodes, key=lambda node: not has_products(node)))
         return Fault("wrong", "group", product_first, cause("eighth-bit"), (*evidence, cause("seven-bits")), failure)
@@ -39,7 +44,7 @@ def _needs_eighth_bit(context: Context, failure: Failure) -> bool:
     return bool(halved) and context.is_right(failure.subgraph.with_operands(halved))
 
 
-def _skipped_rounding(context: Context, failure: Failure) -> list[Node]:
+def _unrounded(context: Context, failure: Failure) -> list[Node]:
     """The narrowing conversions or quantisers without which the group gives the target's result."""
     graph = failure.subgraph.graph
     roundings = [[node] for node in graph.nodes if narrows(node)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -29,6 +30,7 @@ from ulpine.ops.record import Result
 # Steps back from a suspect. A spelled-out layer norm, the longest common fusion, is nine deep.
 _DEPTHS = (1, 2, 3, 5, 8, 12)
 _PLAINLY = 8  # times its bound: an error this large with a known pattern is not that of another copy of an operand
+_log = logging.getLogger(__name__)
 _VAGUE = ("no-pattern", "slices", "border", "tail", "one-element", "last-element")
 
 
@@ -52,6 +54,8 @@ def check_nodes(context: Context, checks: Mapping[Node, NodeCheck], suspects: Se
         faults += outcome.faults
         settled |= outcome.nodes
         guilty |= outcome.guilty
+    for node, check in settled.items():
+        _log.debug("%s: %s, score %s, sensitivity %.2g", node.label, check.outcome, check.score, check.sensitivity)
     return Outcome(tuple(faults), settled)
 
 

@@ -64,7 +64,7 @@ def check_state(context: Context, outputs: Tensors, blamed: Collection[Node]) ->
         return Outcome()
     fresh = context.target.rerun((), 1, warm=False)
     sample = {} if isinstance(fresh, BackendError) else fresh[0]
-    sample = {name: sample[name] for name in trace.outputs_free_of(trace.pinned) if name in sample}
+    sample = {name: sample[name] for name in trace.outputs_free_of(trace.random) if name in sample}
     if not differ(outputs, sample):
         return Outcome()
     unblamed = {node: NodeCheck("passed") for node in trace.graph.nodes if node not in blamed}
@@ -75,6 +75,7 @@ def check_state(context: Context, outputs: Tensors, blamed: Collection[Node]) ->
     elif within_sample(outputs, sample, trace.exact) is None:
         with suppress(NoReferenceError):
             bound = context.monte_carlo(Influence(context).model)
+            sample = {name: sample[name] for name in trace.outputs_free_of(trace.pinned) if name in sample}
             is_right_when_fresh = not failing(bound.compare(sample))
             comparisons = failing(bound.compare({n: outputs[n] for n in sample})) if is_right_when_fresh else None
     if not comparisons:

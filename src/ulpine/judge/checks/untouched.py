@@ -11,7 +11,7 @@ import numpy as np
 from ulpine.errors import BackendError, NoReferenceError
 from ulpine.graph.cut import Piece as Subgraph
 from ulpine.graph.cut import expose, upstream
-from ulpine.judge.bounds.screen import expected_noise, within_noise, within_sample
+from ulpine.judge.bounds.screen import expected_noise, resolution, within_noise, within_sample
 from ulpine.judge.causes.patterns import extent_of, pattern_of
 from ulpine.judge.checks.fusions import FusionSearch, with_known_errors
 from ulpine.judge.checks.influence import Influence
@@ -103,7 +103,11 @@ def _check_outputs(search: FusionSearch, influence: Influence, outputs: Tensors,
     is_needed = near is None or near > _COARSE or bool(trace.random) or context.options.thorough
     is_small = sum(getattr(value, "nbytes", 0) for value, _ in trace.values.values()) <= _SMALL_MODEL
     if not is_needed and not (differs and is_small):
-        return Outcome(sensitivity=(near or 0.0) * dilution(trace, nodes))
+        # A fault too small to change one rounding leaves even identical outputs as they are.
+        finest = max(
+            (resolution(expected_noise(trace, [(node, context.precision[node])])) for node in nodes), default=0
+        )
+        return Outcome(sensitivity=max((near or 0.0) * dilution(trace, nodes), finest))
     if differs and (state := check_state(context, outputs, blamed)).faults:
         return state
     search.sweep(search.phases(_SHORT))
@@ -222,7 +226,9 @@ def _check_in_context(context: Context, known: Outcome, nodes: Sequence[Node]) -
     whole: list[Failure | None] = []
     for node in (node for node in nodes if node not in blamed):
         subgraph = trace.cut([node])
-        if any(trace.graph.producers.get(name) in accused for name in node.reads):  # fused with it, or overwritten
+        if node in accused or any(
+            trace.graph.producers.get(name) in accused for name in node.reads
+        ):  # fused with it, or overwritten
             outcome += Outcome(nodes={node: NodeCheck("passed", cause("behind-fault"))})
         elif final.isdisjoint(node.writes) and misread.issuperset(node.writes):
             outcome += Outcome(nodes={node: NodeCheck("passed", cause("exposed-copy"))})

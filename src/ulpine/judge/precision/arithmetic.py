@@ -24,8 +24,8 @@ class Precision:
     storage: Format | None = None  # its result is
     accumulator: Format | None = None  # its partial sums are
     int8: bool = False  # its first factor is rounded to 8 bits
-    # Processors multiply and store in bf16, and take other steps in float32. A node may show that it does otherwise.
-    bf16_steps: bool = False
+    # Most kernels of 16 bits take the steps of a formula in float32. A node may show that it does not.
+    narrow_steps: bool = False
     correlated: bool = False  # the roundings of its sums fall the same way
     transformed: bool = False  # a Winograd or FFT kernel
     # The share of its bound by which Monte Carlo disturbs it. A bound is a worst case, or six deviations.
@@ -35,7 +35,7 @@ class Precision:
 
     @property
     def declared(self) -> Precision:
-        return Precision(self.shader, self.lenient, bf16_steps=self.bf16_steps)
+        return Precision(self.shader, self.lenient, narrow_steps=self.narrow_steps)
 
     @property
     def format(self) -> Format | None:
@@ -50,7 +50,7 @@ class Precision:
     def rounding(self, call: Call, result: Result) -> Rounding:
         format = coarsest(declared_format(call, result), self.storage)
         rounding = Rounding.declared(format, lenient=self.lenient, shader=self.shader)
-        step = FLOAT32 if format is BFLOAT16 and not self.bf16_steps else format
+        step = FLOAT32 if format.bits < FLOAT32.bits and not self.narrow_steps else format
         return replace(
             rounding, step=step, accumulator=self.accumulator or rounding.accumulator, in_step=self.correlated
         )

@@ -17,12 +17,14 @@ from ulpine.judge.precision.hypotheses.claim import Claim, Hypothesis
 from ulpine.judge.precision.hypotheses.correlated import correlated_rounding
 from ulpine.judge.precision.hypotheses.int8 import quantised_product
 from ulpine.judge.precision.hypotheses.narrow import narrow_format
+from ulpine.judge.precision.hypotheses.steps import narrow_steps
 from ulpine.judge.precision.hypotheses.transformed import transformed_convolution
 
 # Those that keep a node sound come first, and the one with the least particular probe last.
 HYPOTHESES: tuple[Hypothesis, ...] = (
     correlated_rounding,
     transformed_convolution,
+    narrow_steps,
     float16_accumulator,
     quantised_product,
     narrow_format,

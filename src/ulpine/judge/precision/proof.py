@@ -7,7 +7,7 @@ format, or every delivered value lies on the format's grid where the exact ones 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -18,7 +18,7 @@ from ulpine.graph.evaluate import stored
 from ulpine.judge.bounds.node import compare_node, operand_errors, reference
 from ulpine.judge.comparison import Comparison, Comparisons, passes, worst_of
 from ulpine.judge.precision.arithmetic import Precision, is_float_tensor, rounded, store_error
-from ulpine.numerics.compare import distance, finite_part, worst
+from ulpine.numerics.compare import distance, finite_part
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Array, Format, Mode, format_of, is_float
 from ulpine.ops import has_products
 from ulpine.ops.record import Call, Result, Value
@@ -83,7 +83,7 @@ def judge_node(
         return uncertain
     telling = is_varied(worst_of(plain).got)
     for format in (f for f in NARROW_FORMATS if telling or f in known or f is prior.format):
-        if proof := _collapse(call, got, plain, format, declared):
+        if proof := _collapse(call, got, plain, _variants(call, got, format), declared):
             return proof
     if prior.format is None and (grid := grid_of(plain, known)):
         prior = replace(prior, operands=grid, storage=grid, proof="on-grid")
@@ -101,6 +101,18 @@ def confirm(call: Call, got: Sequence[Value], prior: Precision, likely: Rounded)
     with suppress(NoReferenceError):
         if (judged := Judged(*likely.compare(call, got, prior), likely)).passes:
             return judged
+    return None
+
+
+def prove_as(call: Call, got: Sequence[Value], prior: Precision, format: Format) -> Precision | None:
+    """A product that was proved to use TF32 or float16, under the other name if that is as true of it.
+
+    Where each result is a copy of one operand, as behind a Softmax that has picked one key, nothing tells them apart.
+    """
+    for variant in _variants(call, [] if format is TF32 else got, format):
+        precision, comparisons = variant.compare(call, got, prior)
+        if passes(comparisons):
+            return precision
     return None
 
 
@@ -128,24 +140,33 @@ def _with_uncertain_operands(
     call: Call, got: Sequence[Value], static: Collection[str], precision: Precision, results: Sequence[Result]
 ) -> Judged | None:
     errors = operand_errors(call, precision, static)
-    is_bf16 = any(precision.rounding(call, result).result is BFLOAT16 for result in results)
-    if all(error is None for error in errors) and not is_bf16 and not precision.storage:
+    is_narrow = any(precision.rounding(call, result).result.bits < FLOAT32.bits for result in results)
+    if all(error is None for error in errors) and not is_narrow and not precision.storage:
         return None
     judged = Judged(precision, compare_node(call, got, precision, results, errors))
-    if is_bf16 and not precision.bf16_steps and not judged.passes:
-        return _with_uncertain_operands(call, got, static, replace(precision, bf16_steps=True), results)
+    if is_narrow and not precision.narrow_steps and not judged.passes:
+        return _with_uncertain_operands(call, got, static, replace(precision, narrow_steps=True), results)
     return judged
 
 
-def _collapse(call: Call, got: Sequence[Value], plain: Comparisons, format: Format, prior: Precision) -> Judged | None:
-    for index, variant in enumerate(_variants(call, got, format)):
+def _collapse(
+    call: Call, got: Sequence[Value], plain: Comparisons, variants: Iterable[Rounded], prior: Precision
+) -> Judged | None:
+    """The variant that explains the result. One that explains all but a few elements of a product fails on those."""
+    for index, variant in enumerate(variants):
         with suppress(NoReferenceError):
             judged = Judged(*variant.compare(call, got, prior), variant)
-            if judged.passes:
+            if judged.passes or (has_products(call.node) and _leaves_a_fault(plain[0], judged.comparisons[0])):
                 return judged
             if not index and _is_of_another_size(variant, plain, judged.comparisons):
                 break
     return None
+
+
+def _leaves_a_fault(before: Comparison, after: Comparison) -> bool:
+    if after.misshapen or after.score < SAME_SIZE:
+        return False
+    return bool(np.count_nonzero(after.shares > 1) * SAME_SIZE < np.count_nonzero(before.shares > 1))
 
 
 def _variants(call: Call, got: Sequence[Value], format: Format) -> Iterator[Rounded]:
@@ -176,7 +197,8 @@ def _is_of_another_size(variant: Rounded, plain: Comparisons, comparisons: Compa
     if variant.stored:
         moved = moved + store_error(before.exact, variant.format)
     error = finite_part(before.gap)
-    return worst(error) > SAME_SIZE * worst(moved) or float(error.mean()) * SAME_SIZE**2 < float(moved.mean())
+    size, usual = float(np.sqrt(error).mean()) ** 2, float(np.sqrt(moved).mean()) ** 2  # a few faulty ones add little
+    return size > SAME_SIZE * usual or size * SAME_SIZE**2 < usual
 
 
 def _flushed(call: Call) -> Call | None:

@@ -20,9 +20,11 @@ from ulpine.judge.context import Context, is_lone
 from ulpine.judge.faults import Failure
 from ulpine.judge.precision.arithmetic import Precision
 from ulpine.judge.precision.infer import Explanation, explain_by_arithmetic
+from ulpine.judge.precision.proof import prove_as
 from ulpine.judge.record import NodeCheck
 from ulpine.numerics.compare import finite_part
-from ulpine.ops import record_of
+from ulpine.numerics.formats import FLOAT16, TF32
+from ulpine.ops import has_products, record_of
 from ulpine.ops.node import Node
 from ulpine.ops.record import Call
 
@@ -67,7 +69,18 @@ def infer_precision(context: Context, checks: Mapping[Node, NodeCheck]) -> tuple
     spans = [_as_traced(context, node, span) for node, span in _spans(context, withheld)]
     context, outer = _inferred(context, outer)
     context, spans = _inferred(context, spans)
-    return context, [*suspects, *outer, *spans]
+    return _with_one_name(context), [*suspects, *outer, *spans]
+
+
+def _with_one_name(context: Context) -> Context:
+    """TF32 and float16 have the same bits. A node that fits both goes by the one that is allowed, or commoner."""
+    trace, precision, entries = context.trace, context.precision, {}
+    nodes = {f: [node for node in trace.graph.nodes if precision[node].format is f] for f in (TF32, FLOAT16)}
+    rare, usual = sorted(nodes, key=lambda format: (format.name in context.options.allow, len(nodes[format])))
+    for node in filter(has_products, nodes[rare] if nodes[usual] or usual.name in context.options.allow else ()):
+        if renamed := prove_as(trace.call(node), trace.results(node), precision[node], usual):
+            entries[node] = renamed
+    return context.assuming(entries)
 
 
 def _as_traced(context: Context, node: Node, subgraph: Subgraph) -> Suspect:

@@ -28,7 +28,7 @@ def float16_accumulator(context: Context, failure: Failure) -> Iterator[Claim]:
         return
     stored = {n: replace(context.precision[n], operands=FLOAT16, storage=FLOAT16, proof="on-grid") for n in nodes}
     context = context if is_declared else context.assuming(stored)
-    entries = {node: replace(context.precision[node], accumulator=FLOAT16) for node in nodes}
+    entries = {node: replace(context.precision[node], accumulator=FLOAT16, narrow_steps=True) for node in nodes}
     if not is_lone(subgraph):
         entries = {node: replace(entry, scatter=entry.scatter / 4) for node, entry in entries.items()}
     elif has_sums(lone_call(subgraph, failure.got)[0], entries[nodes[0]]):

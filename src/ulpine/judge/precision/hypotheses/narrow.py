@@ -21,6 +21,8 @@ from ulpine.ops.node import Node
 
 def narrow_format(context: Context, failure: Failure, *, known_only: bool = False) -> Iterator[Claim]:
     known = context.precision.formats
+    if is_lone(failure.subgraph) and context.judge_alone(failure.subgraph, failure.got).rounded:
+        return  # its format is plain from its other elements, and does not explain these
     if format := grid_of(failure.comparisons, known):
         yield Claim("on-grid", _entries(context, failure, format, "on-grid"))
     elif (known or not known_only) and not is_quantised_product(failure.subgraph):  # which has sharper probes
@@ -31,7 +33,7 @@ def narrow_format(context: Context, failure: Failure, *, known_only: bool = Fals
 
 def likely_formats(context: Context, failure: Failure) -> list[tuple[Format, dict[Node, Precision]]]:
     """The formats whose rounding gives an error of about this size, the nearest first, each with what it assumes."""
-    subgraph, known = failure.subgraph, context.precision.formats
+    subgraph, known, allowed = failure.subgraph, context.precision.formats, context.options.allow
     dtypes = [*(x.dtype for x in subgraph.operands.values() if is_float_tensor(x)), worst_of(failure.comparisons).dtype]
     widest = max((format_of(dtype).bits for dtype in dtypes if is_float(dtype)), default=0)
     size = _size(errors_of(context, subgraph, failure.got))
@@ -45,7 +47,8 @@ def likely_formats(context: Context, failure: Failure) -> list[tuple[Format, dic
     # TF32 and float16 have the same bits. Off float16's grid, it takes other evidence to call them float16.
     if TF32 in misfits and FLOAT16 in misfits:
         misfits[FLOAT16] = misfits[TF32] + 0.1
-    ranked = sorted(misfits, key=lambda format: misfits[format] - 2 * (format in known))
+    near = [format for format in misfits if misfits[format] < min(misfits.values()) + 1.5]
+    ranked = sorted(near, key=lambda format: (format not in known and format.name not in allowed, misfits[format]))
     return [(format, candidates[format]) for format in ranked]
 
 

@@ -101,7 +101,7 @@ class Worker:
         self._scratch = scratch
         self._log = scratch.folder / "worker.log"
         self._heard = 0  # how much of the log belongs to earlier requests
-        self._interpreter = 0  # the id of the process that does the job, once it has told it
+        self._is_launcher = os.name == "nt"  # as in a Windows venv; the worker's first frame settles it
         scratch.settle()
         with using_scratch(), self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -157,11 +157,11 @@ class Worker:
         return "\n".join([message, *lines[-_TAIL_LINES:]])
 
     def kill(self, *, family: bool = True) -> None:
-        """Looking for a family takes time. An idle worker has none, unless it is a launcher, as in a Windows venv."""
+        """Looking for a family takes time. An idle worker has none, unless it is a launcher."""
         if self.stopped:
             return
         self.stopped = True
-        if family or self._interpreter != self.pid:
+        if family or self._is_launcher:
             kill_family(self._scratch.folder, self.pid if self.alive else None)
         self._process.kill()
         self._process.wait()
@@ -175,7 +175,7 @@ class Worker:
         with pipe:
             if any(line.endswith(GREETING) for line in pipe):
                 frames = read_frames(pipe)
-                self._interpreter = int(next(frames, 0))
+                self._is_launcher = int(next(frames, self.pid)) != self.pid
                 for frame in frames:
                     self._replies.put(frame)
         self._replies.put(None)

@@ -56,9 +56,9 @@ def _repeat_lost_signal(lost: sys.UnraisableHookArgs) -> None:
         case SystemExit(code=int(code)) if code - 128 in endings():
             number = code - 128
         case _:
-            return sys.__unraisablehook__(lost)
+            sys.__unraisablehook__(lost)
+            return
     threading.Timer(0.01, signal.raise_signal, [number]).start()  # raised from here, it would be dropped again
-    return None
 
 
 def width() -> int:

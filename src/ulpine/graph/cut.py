@@ -33,7 +33,8 @@ class Piece:
         weights = {name: changed.get(name, value) for name, value in self.graph.weights.items()}
         inputs = tuple(port_of(name, value) for name, value in feed.items())
         outputs = tuple(replace(port, shape=None) for port in self.graph.outputs)
-        return Piece(replace(self.graph, inputs=inputs, outputs=outputs, weights=weights, source=None), feed)
+        graph = replace(self.graph, inputs=inputs, outputs=outputs, weights=weights, source=None, annotated_for={})
+        return Piece(graph, feed)
 
 
 def expose(graph: Graph) -> Graph:

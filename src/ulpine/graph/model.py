@@ -41,6 +41,7 @@ class Graph:
     name: str = "model"  # what to call it in a report
     source: Path | None = None  # a file that holds exactly this graph and that runtimes accept; None once edited
     defaults: tuple[Port, ...] = ()  # the weights that the file also lists as inputs, so that a feed may replace them
+    annotated_for: Mapping[str, object] = field(default_factory=dict)  # how the file made each tensor: see value_info
 
     def __getstate__(self) -> dict[str, object]:
         """Leaves out the cached indexes, which another thread may be filling while this one pickles."""

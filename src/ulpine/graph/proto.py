@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from ulpine.errors import UsageError
 from ulpine.graph.functions import inlined_nodes
 from ulpine.graph.model import Graph, Port
+from ulpine.graph.value_info import definitions, valid_value_info
 from ulpine.numerics.formats import Array
 from ulpine.ops.node import Node
 
@@ -22,7 +24,8 @@ def from_proto(model: onnx.ModelProto, read: Callable[[onnx.TensorProto], Array]
     """The model as a graph that holds no reference to it. `read` decodes each weight of the main graph."""
     imports = [*(entry for function in model.functions for entry in function.opset_import), *model.opset_import]
     opsets = {_domain(entry.domain): entry.version for entry in imports}
-    return _graph(model.graph, inlined_nodes(model), opsets, model.ir_version, read)
+    graph = _graph(model.graph, inlined_nodes(model), opsets, model.ir_version, read)
+    return replace(graph, annotated_for=definitions(graph)) if graph.annotated else graph
 
 
 def to_proto(
@@ -39,6 +42,12 @@ def to_proto(
     body.input.extend(map(_value_info, graph.inputs))
     body.output.extend(map(_value_info, graph.outputs))
     body.initializer.extend(tensor(value, name) for name, value in graph.weights.items())
+    return model
+
+
+def with_value_info(model: onnx.ModelProto, graph: Graph) -> onnx.ModelProto:
+    """The graph's model, for a runtime. Ulpine's own shape inference does not rely on what a file says."""
+    model.graph.value_info.extend(map(_value_info, valid_value_info(graph)))
     return model
 
 

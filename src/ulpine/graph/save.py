@@ -14,7 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ulpine.graph.model import Graph
-from ulpine.graph.proto import from_proto, to_proto
+from ulpine.graph.proto import from_proto, to_proto, with_value_info
 from ulpine.numerics.formats import Array
 
 _LARGEST_FILE = 2**31 - 2**24  # a protocol buffer ends at 2 GiB; the rest is room for names and shapes
@@ -29,7 +29,7 @@ def save(graph: Graph, path: Path) -> None:
         model = to_proto(graph)
     else:
         model = _referring(graph, _write_weights(_large_weights(graph), path.with_name(f"{path.name}.data")))
-    path.write_bytes(model.SerializeToString())
+    path.write_bytes(with_value_info(model, graph).SerializeToString())
 
 
 def inferred(graph: Graph) -> onnx.ModelProto:
@@ -90,7 +90,7 @@ class WeightStore:
         path = self.folder / "model.onnx"
         # Some file systems flush a file that is overwritten, which takes far longer than making a new one.
         path.unlink(missing_ok=True)
-        path.write_bytes(_referring(graph, self._places).SerializeToString())
+        path.write_bytes(with_value_info(_referring(graph, self._places), graph).SerializeToString())
         return path
 
     def whole_file_of(self, graph: Graph) -> Path:

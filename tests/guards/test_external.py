@@ -1,11 +1,15 @@
 """External data stays in the model's folder, wherever in the model its tensor lies."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from tests.backends.support import python
 from tests.guards.bombs import calling, nested, sparse
+from tests.support.graphs import model
 from ulpine.errors import UsageError
 from ulpine.graph.load import load_model
 
@@ -77,3 +81,22 @@ def test_data_is_read_only_from_the_models_folder(place, tmp_path, monkeypatch):
 def test_a_second_location_cannot_hide_the_first(tmp_path):
     with pytest.raises(UsageError, match="says twice"):
         load_model(saved(tmp_path, "weight", "../secret", "own"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such limit")
+@pytest.mark.parametrize(("hard", "mapped"), [(256, 128), (1024, 300)])
+def test_more_data_files_than_the_process_may_open(tmp_path, hard, mapped):
+    """macOS lets a process open 256 files, unless it asks for more."""
+    weights = {f"w{number}": np.full(4, number, np.float32) for number in range(300)}
+    proto = model(f"g (float[4] x) => (float[4] y) {{ y = Sum(x, {', '.join(weights)}) }}", **weights)
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0)
+    script = f"""
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, {hard}))
+from ulpine.graph import load, mapping
+graph = load.load_model("m.onnx")
+print(len(mapping._live), sum(int(weight[0]) for weight in graph.weights.values()))
+import ulpine
+print(ulpine.check("m.onnx", "numpy").verdict)
+"""
+    assert python(script, cwd=tmp_path).split() == [str(mapped), str(sum(range(300))), "sound"]

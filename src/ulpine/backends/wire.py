@@ -18,6 +18,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from ulpine.graph.mapping import contents_of
 from ulpine.numerics.narrow import is_narrow, narrow_type
 
 _INLINE_BYTES = 2**20  # of one message; a file would cost the many small runs more than the copy does
@@ -76,7 +77,7 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    _mapping: mmap.mmap | None = None
+    _mapping: mmap.mmap | bytes | None = None
 
     def persistent_load(self, record: tuple[Any, ...]) -> Any:
         match record:
@@ -97,12 +98,11 @@ class _Unpacker(pickle.Unpickler):
         raise pickle.UnpicklingError(f"unknown record {record[0]!r}")
 
 
-def _map_and_remove(path: str) -> mmap.mmap:
+def _map_and_remove(path: str) -> mmap.mmap | bytes:
     # Windows cannot remove a mapped file, but it can be told to do so when the mapping ends.
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_TEMPORARY", 0))
     try:
-        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        with os.fdopen(os.open(path, os.O_RDONLY | getattr(os, "O_TEMPORARY", 0)), "rb") as file:
+            return contents_of(file)
     finally:
-        os.close(descriptor)
         with suppress(OSError):
             Path(path).unlink()

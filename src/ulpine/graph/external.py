@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 from ulpine import limits
 from ulpine.errors import UsageError
 from ulpine.graph.files import is_lfs_pointer
+from ulpine.graph.mapping import contents_of
 from ulpine.graph.parts import inner_tensors
 from ulpine.numerics.formats import Array
 from ulpine.numerics.narrow import is_narrow
@@ -54,7 +55,9 @@ class DataFiles:
 
     def __init__(self, tensors: Sequence[onnx.TensorProto], folder: Path) -> None:
         self.paths = {name: folder / name for name in locations(tensors)}
-        self._contents = {name: _map(name, folder) for name in self.paths}
+        found = {name: _find(name, folder) for name in self.paths}
+        largest_first = sorted(found, key=lambda name: -found[name].stat().st_size)  # should not all be mapped
+        self._contents = {name: _map(name, found[name]) for name in largest_first}
         held = sum(content.size for content in self._contents.values())
         shared = sum(self._bytes(tensor).size for tensor in tensors) - held
         if shared > limits.MOST_UNPACKED_BYTES:
@@ -96,7 +99,7 @@ def _outside(name: str) -> UsageError:
     )
 
 
-def _map(name: str, folder: Path) -> Array:
+def _find(name: str, folder: Path) -> Path:
     path = (folder / name).resolve()
     if not any(path.is_relative_to(root) for root in _roots(folder.resolve())):
         raise _outside(name)
@@ -106,11 +109,20 @@ def _map(name: str, folder: Path) -> Array:
         )
     if not os.access(path, os.R_OK):
         raise UsageError(f"The model's data file {name!r} cannot be read; check its permissions.")
-    if is_lfs_pointer(path):
-        raise UsageError(f"The model's data file {name!r} is only a Git LFS pointer; fetch it with `git lfs pull`.")
-    if not path.stat().st_size:
-        return np.empty(0, np.uint8)
-    return np.asarray(np.memmap(path, np.uint8, "r"))
+    return path
+
+
+def _map(name: str, path: Path) -> Array:
+    try:
+        if is_lfs_pointer(path):
+            raise UsageError(f"The model's data file {name!r} is only a Git LFS pointer; fetch it with `git lfs pull`.")
+        with path.open("rb") as file:
+            contents = contents_of(file) if path.stat().st_size else b""
+    except OSError as error:  # which says nothing of the file's contents
+        raise UsageError(
+            f"The model's data file {name!r} cannot be read ({error.strerror}); check the disk and `ulimit -a`."
+        ) from error
+    return np.ndarray(len(contents), np.uint8, contents)
 
 
 def _roots(folder: Path) -> Iterator[Path]:
@@ -118,5 +130,5 @@ def _roots(folder: Path) -> Iterator[Path]:
     yield folder
     for parent in folder.parents:
         repository = parent.parent
-        if parent.name == "snapshots" and repository.name.startswith("models--"):
+        if parent.name == "snapshots" and repository.name.startswith(("models--", "datasets--", "spaces--")):
             yield from (repository / "blobs", repository.parent / "blobs")

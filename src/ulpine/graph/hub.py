@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import posixpath
+import re
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
 from ulpine.errors import UsageError
+from ulpine.graph.files import first_line
 
 SCHEME = "hf://"
+# As the hub's own tools write it. The revisions of pull requests and conversions may hold slashes; others encode them.
+_ADDRESS = re.compile(
+    r"(?:(?P<kind>model|dataset|space)s/)?+(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/pr/\d+|refs/convert/[\w.-]+|[^/]*))?/(?P<file>.+)",
+    re.DOTALL,
+)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 def download(address: str) -> Path:
-    parts = address.removeprefix(SCHEME).split("/", 2)
-    if len(parts) < 3 or not all(parts):
+    parts = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
+    if parts is None:
         raise UsageError(f"{address} names no file; write it as hf://OWNER/REPOSITORY/PATH.onnx.")
-    owner, repository, filename = parts
-    repository, _, revision = repository.partition("@")
+    revision = unquote(parts["revision"] or "") or None
+    kind: dict[str, Any] = {"repo_type": parts["kind"]} if parts["kind"] else {}
 
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(f"{owner}/{repository}", filename, revision=revision or None))
+        return Path(hf_hub_download(parts["repository"], parts["file"], revision=revision, **kind))
     except errors.LocalEntryNotFoundError as error:
         raise UsageError(
             f"{address} is not in the cache and Hugging Face did not serve it; check the name and the connection."
@@ -31,6 +43,10 @@ def download(address: str) -> Path:
         raise UsageError(
             f"Hugging Face did not serve {address}; check the name, or run `hf auth login` if it is private."
         ) from error
+    except Exception as error:  # the hub passes on the errors of its HTTP library, which differs between releases
+        is_local = isinstance(error, OSError) and error.errno in _NO_ROOM
+        remedy = "make room in the cache, or set HF_HOME to another" if is_local else "check the connection"
+        raise UsageError(f"The download of {address} failed ({first_line(error)}); {remedy}, and try again.") from error
 
 
 def sibling(address: str, relative: str) -> str:

@@ -15,6 +15,7 @@ import torch
 from onnx import TensorProto, helper
 
 import ulpine
+from tests.backends.support import python
 from tests.support.allowances import name_of, score, single
 from tests.support.backends import Sabotaged, scaled
 from tests.support.conformance import NOISE, OVERHANG, RANDOM, Excuse
@@ -29,6 +30,7 @@ from ulpine.backends.on_torch.rule import RULES
 from ulpine.backends.spec import parse
 from ulpine.errors import BackendError, UnsupportedError, UsageError
 from ulpine.graph.cases import case_graphs
+from ulpine.graph.cut import expose
 from ulpine.graph.save import save
 from ulpine.ops import records
 
@@ -176,6 +178,60 @@ def test_cudas_options_set_pytorchs_flags(monkeypatch, options, settings):
     assert identity.settings == (*settings, "half_sums=on", "cudnn=on")
     assert torch.backends.cudnn.allow_tf32
     assert not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_tf32_can_be_chosen_after_a_program_has_set_fp32_precision():
+    script = """
+import torch
+from ulpine.backends.on_torch.interpreter import flags_set
+holders = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn
+torch.backends.fp32_precision = "tf32"
+holders[1].fp32_precision = "ieee"
+for wanted in (True, False):
+    with flags_set({"cudnn.allow_tf32": wanted, "cuda.matmul.allow_tf32": wanted}):
+        print(*(holder.fp32_precision for holder in holders))
+print(*(holder.fp32_precision for holder in holders))
+torch.backends.fp32_precision = "ieee"
+print(holders[0].fp32_precision)
+"""
+    assert python(script).splitlines() == ["tf32 tf32 tf32", "ieee ieee ieee", "tf32 ieee tf32", "ieee"]
+
+
+class OnMetal(torch.Tensor):
+    """Stands in for a tensor on `mps`: whatever is computed from it is there too, and cannot be float64."""
+
+    is_mps = True
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), options=None):
+        result = super().__torch_function__(function, types, arguments, options)
+        if isinstance(result, torch.Tensor) and result.as_subclass(torch.Tensor).dtype == torch.float64:
+            raise TypeError("Cannot convert a MPS Tensor to float64")
+        return result
+
+
+def test_no_rule_hands_metal_float64_of_its_own_accord(monkeypatch):
+    def on_metal(rule):
+        return lambda node, *given: rule(node, *(x.as_subclass(OnMetal) if torch.is_tensor(x) else x for x in given))
+
+    codes = np.arange(4, dtype=np.uint8).reshape(1, 1, 2, 2)
+    text = """g (float[1,1,2,2] x, uint8[1,1,2,2] q, int32[1,1,2,2] i) => (float y) {
+        y = Pow(x, two)  a = Pow(x, odd)  b = Pow(i, half)  c = MatMulInteger(q, q)  d = ConvInteger(q, q)
+        e = QLinearMatMul(q, half, z, q, half, z, half, z)  f = QLinearConv(q, half, z, q, half, z, half, z)
+        g = ReduceL2(i)  h = ReduceLogSum(i)  j = ReduceLogSumExp(i) }"""
+    whole = expose(graph(text, two=np.int64(2), odd=np.int64(2**24 + 1), half=np.float32(0.5), z=np.uint8(0)))
+    feed = {"x": codes.astype(np.float32) / 3 - 1, "q": codes, "i": codes.astype(np.int32)}
+    expected = open_program("numpy", whole).run(feed)
+    program = open_program("torch", whole)
+    for node in whole.nodes:
+        monkeypatch.setitem(RULES, node.op, on_metal(RULES[node.op]))
+    outputs = program.run(feed)
+    assert outputs.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(outputs[name], value, rtol=1e-6, err_msg=name)
 
 
 def test_flags_are_restored_after_a_failure():

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import reduce
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +36,10 @@ _REMEDIES = {
     "mkldnn": "turn oneDNN off",
 }
 # These change what is computed, or where, behind the flags' backs.
-_VARIABLES = {"cuda": ["NVIDIA_TF32_OVERRIDE"], "mps": ["PYTORCH_ENABLE_MPS_FALLBACK", "PYTORCH_MPS_FAST_MATH"]}
+_VARIABLES = {
+    "cuda": ["NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"],
+    "mps": ["PYTORCH_ENABLE_MPS_FALLBACK", "PYTORCH_MPS_FAST_MATH"],
+}
 
 _RUN = """
 
@@ -99,7 +101,7 @@ class Torch(Adapter):
         for module in families():
             import_module(module)
         with flags_set(self._flags):
-            settings = [self._setting(torch, option) for option in self._options]
+            settings = [self._setting(option) for option in self._options]
         settings += [f"{name}={os.environ[name]}" for name in _VARIABLES.get(self._kind, ()) if name in os.environ]
         return Identity("torch", str(torch.__version__), *self._hardware(torch), settings=tuple(settings))
 
@@ -131,8 +133,10 @@ class Torch(Adapter):
 
         return joined(operators) + _RUN.format(device=self._device, flags=self._flags)
 
-    def _setting(self, torch: Any, option: str) -> str:
-        states = [_is_on(torch, flag) for flag in self._options[option]]
+    def _setting(self, option: str) -> str:
+        from ulpine.backends.on_torch.interpreter import is_set
+
+        states = [is_set(flag) for flag in self._options[option]]
         if option == "tf32" and states[0] != states[1]:  # as PyTorch has it by default
             return f"tf32 in {'convolutions' if states[0] else 'matrix products'} only"
         return f"{option}={'on' if any(states) else 'off'}"
@@ -167,12 +171,3 @@ def _count(torch: Any, kind: str) -> int:
     if kind in ("cpu", "mps"):
         return int(kind == "cpu" or torch.backends.mps.is_available())
     return int(getattr(torch, kind).device_count()) if hasattr(torch, kind) else 0
-
-
-def _is_on(torch: Any, flag: str) -> bool:
-    *parents, name = flag.split(".")
-    holder = reduce(getattr, parents, torch.backends)
-    # From 2.9 on, reading the older flag is an error once a program has set this newer one.
-    if name == "allow_tf32" and release_of(torch.__version__) >= (2, 9):
-        return bool((holder.conv if parents == ["cudnn"] else holder).fp32_precision == "tf32")
-    return bool(getattr(holder, name, False))

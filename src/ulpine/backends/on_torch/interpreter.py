@@ -47,11 +47,32 @@ class Interpreter:
 def flags_set(flags: Mapping[str, bool]) -> Iterator[None]:
     with ExitStack() as restore:
         for path, value in flags.items():
-            *parents, name = path.split(".")
-            holder = reduce(getattr, parents, torch.backends)
-            restore.callback(setattr, holder, name, getattr(holder, name))
-            setattr(holder, name, value)
+            for holder, name, setting in _settings(path, value):
+                if (earlier := getattr(holder, name)) != setting:
+                    restore.callback(_restore, holder, name, earlier)
+                    setattr(holder, name, setting)
         yield
+
+
+def is_set(path: str) -> bool:
+    return any(getattr(holder, name, False) == setting for holder, name, setting in _settings(path, True))
+
+
+def _settings(path: str, value: bool) -> list[tuple[Any, str, Any]]:
+    """From PyTorch 2.9 on, `allow_tf32` raises once a program has set `fp32_precision`, so that takes its place."""
+    *parents, name = path.split(".")
+    holder = reduce(getattr, parents, torch.backends)
+    if name != "allow_tf32" or not hasattr(torch.backends, "fp32_precision"):
+        return [(holder, name, value)]
+    holders = [holder.conv, holder.rnn] if parents == ["cudnn"] else [holder]
+    return [(each, "fp32_precision", "tf32" if value else "ieee") for each in holders]
+
+
+def _restore(holder: Any, name: str, earlier: Any) -> None:
+    if name == "fp32_precision":  # it reads as its parent's while it is "none", and should then go on following that
+        holder.fp32_precision = "none"
+    if getattr(holder, name) != earlier:
+        setattr(holder, name, earlier)
 
 
 def _run_body(body: Body, own: dict[str, Any], outer: Mapping[str, Any]) -> list[Any]:

@@ -6,7 +6,7 @@ A rule raises `NotImplementedError` for a form of its operator that it does not 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 
@@ -46,6 +46,18 @@ def listed(node: Node, name: str, operand: Tensor, default: Any = None) -> Any:
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """A vector shaped to broadcast along one axis of a tensor."""
     return vector.reshape(-1, *[1] * (rank - 1 - axis % rank)) if vector.numel() != 1 else vector.reshape(())
+
+
+def in_float64(function: SomeRule) -> SomeRule:
+    """For a function that computes in float64 of its own accord. Metal has no such type, so the CPU stands in."""
+
+    def run(*operands: Any) -> Tensor:
+        home = next((x.device for x in operands if getattr(x, "is_mps", False)), None)
+        if home is None:
+            return function(*operands)
+        return function(*(x.cpu() if isinstance(x, torch.Tensor) else x for x in operands)).to(home)
+
+    return cast(SomeRule, run)
 
 
 def _widened(function: Rule) -> Rule:

@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 
 from ulpine.backends.on_torch.reader import Node, Tensor, torch_type
-from ulpine.backends.on_torch.rule import plain, rule
+from ulpine.backends.on_torch.rule import in_float64, plain, rule
 
 plain("Abs", torch.abs)
 plain("Neg", torch.neg)
@@ -66,7 +66,16 @@ plain("CastLike", lambda x, like: x.to(like.dtype))
 def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
     if x.dtype == exponent.dtype or not (x.is_floating_point() or exponent.is_floating_point()):
         return torch.pow(x, exponent).to(x.dtype)
-    return torch.pow(x.double(), exponent.double()).to(x.dtype)  # PyTorch would round one operand to the other's type
+    # PyTorch would round one operand to the other's type, so both go into one that holds them exactly.
+    fits = exponent.element_size() <= 4 if exponent.is_floating_point() else (exponent.float().abs() < 2**24).all()
+    if x.is_floating_point() and x.element_size() <= 4 and fits:
+        return torch.pow(x.float(), exponent.float()).to(x.dtype)
+    return _wide_power(x, exponent)
+
+
+@in_float64
+def _wide_power(x: Tensor, exponent: Tensor) -> Tensor:
+    return torch.pow(x.double(), exponent.double()).to(x.dtype)
 
 
 @rule("Mod")

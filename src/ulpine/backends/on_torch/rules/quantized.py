@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ulpine.backends.on_torch.reader import Node, Tensor, torch_type
-from ulpine.backends.on_torch.rule import along, require, rule
+from ulpine.backends.on_torch.rule import along, in_float64, require, rule
 from ulpine.backends.on_torch.rules.windows import conv
 
 
@@ -53,18 +53,21 @@ def _by_row(factor: Tensor) -> Tensor:
 
 
 @rule("MatMulInteger")
+@in_float64
 def integer_matmul(node: Node, a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None) -> Tensor:
     left = a.double() if a_zero is None else a.double() - _by_row(a_zero)
     return torch.matmul(left, b.double() if b_zero is None else b.double() - b_zero).long().int()
 
 
 @rule("ConvInteger")
+@in_float64
 def integer_conv(node: Node, x: Tensor, w: Tensor, x_zero: Tensor = None, w_zero: Tensor = None) -> Tensor:
     filters = w.double() if w_zero is None else w.double() - along(w_zero, 0, w.ndim)
     return conv(node, x.double() if x_zero is None else x.double() - x_zero, filters).round().long().int()
 
 
 @rule("QLinearMatMul")
+@in_float64
 def quantized_matmul(node: Node, *operands: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
     factor = _by_row(a_scale).double() * b_scale.double() / _by_row(scale).double()
@@ -72,6 +75,7 @@ def quantized_matmul(node: Node, *operands: Tensor) -> Tensor:
 
 
 @rule("QLinearConv")
+@in_float64
 def quantized_conv(node: Node, *operands: Tensor) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero = operands[:8]
     bias = operands[8] if operands[8:] else None

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ulpine.backends.on_torch.reader import Node, Tensor
-from ulpine.backends.on_torch.rule import listed, require, rule
+from ulpine.backends.on_torch.rule import in_float64, listed, require, rule
 
 
 def _extreme(x: Tensor, axes: list[int], largest: bool) -> Tensor:
@@ -26,8 +26,9 @@ def _mean(x: Tensor, axes: list[int]) -> Tensor:
     return torch.div(x.sum(axes, keepdim=True), math.prod(x.shape[axis] for axis in axes), rounding_mode="trunc")
 
 
-def _real(x: Tensor) -> Tensor:
-    return x if x.is_floating_point() else x.double()
+def _on_reals(function: Callable[[Tensor, list[int]], Tensor]) -> Callable[[Tensor, list[int]], Tensor]:
+    on_integers = in_float64(lambda x, axes: function(x.double(), axes).to(x.dtype))
+    return lambda x, axes: (function if x.is_floating_point() else on_integers)(x, axes)
 
 
 _REDUCTIONS: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
@@ -37,10 +38,10 @@ _REDUCTIONS: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
     "ReduceMin": partial(_extreme, largest=False),
     "ReduceProd": lambda x, axes: reduce(lambda y, axis: y.prod(axis, keepdim=True), axes, x),
     "ReduceL1": lambda x, axes: x.abs().sum(axes, keepdim=True),
-    "ReduceL2": lambda x, axes: torch.linalg.vector_norm(_real(x), 2, axes, keepdim=True),
+    "ReduceL2": _on_reals(lambda x, axes: torch.linalg.vector_norm(x, 2, axes, keepdim=True)),
     "ReduceSumSquare": lambda x, axes: x.square().sum(axes, keepdim=True),
-    "ReduceLogSum": lambda x, axes: _real(x).sum(axes, keepdim=True).log(),
-    "ReduceLogSumExp": lambda x, axes: _real(x).logsumexp(axes, keepdim=True),
+    "ReduceLogSum": _on_reals(lambda x, axes: x.sum(axes, keepdim=True).log()),
+    "ReduceLogSumExp": _on_reals(lambda x, axes: x.logsumexp(axes, keepdim=True)),
 }
 
 

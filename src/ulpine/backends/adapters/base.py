@@ -120,7 +120,18 @@ def release_of(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
 
 
-def script_of(functions: Sequence[Callable[..., Any]], body: Sequence[str]) -> str:
-    """A script made of the very functions that an adapter uses, and a `run` with these lines."""
-    run = "def run(model_path, feed):\n" + "".join(f"    {line}\n" for line in body)
+def script_of(functions: Sequence[Callable[..., Any]], body: Sequence[str], starting: Sequence[str] = ()) -> str:
+    """A script made of the very functions that an adapter uses, and a `run` with these lines.
+
+    The lines that start the runtime come first. If they fail, the script exits 2, since 1 says that the fault shows.
+    """
+    guarded = [
+        "try:",
+        *(f"    {line}" for line in starting),
+        "except Exception as error:",
+        '    print(f"The runtime did not start, so nothing was tested: {error!a}")',
+        "    raise SystemExit(2)",
+    ]
+    lines = [*guarded, *body] if starting else body
+    run = "def run(model_path, feed):\n" + "".join(f"    {line}\n" for line in lines)
     return "\n\n".join(["from typing import Any\n", *map(inspect.getsource, functions), run])

@@ -158,11 +158,11 @@ class OpenVino(Adapter):
         return script_of(
             [import_openvino, input_names, compile_file],
             [
-                "core = import_openvino().Core()",
                 f"request, inputs, outputs = compile_file(core, str(model_path), {settings}, list(feed), [])",
                 "request.infer([feed[name] for name in inputs])",
                 "return {name: request.get_output_tensor(index).data.copy() for index, name in enumerate(outputs)}",
             ],
+            ["core = import_openvino().Core()"],
         )
 
 

@@ -233,10 +233,15 @@ TEMPLATES: dict[Topic, str | Callable[..., str]] = {
         f"Each was then judged within {format}."
     ),
     "on-grid": "Every value that they deliver lies on {format}'s grid, within that format's rounding.",
-    "noise-like": "The error has the size of {format}'s rounding, and like rounding is drawn anew when the inputs move "
-    "by a few of its steps.",
-    "unpacked": "On inputs that every format holds, the error is still that of weights in {format}, with no pattern.",
-    "by-size": "The error has the size of {format}'s rounding and no pattern. A dump allows no sharper test.",
+    "noise-like": lambda format, **_: (
+        f"The error has the size of that of {_HYPOTHESES.get(format, format)}, and like rounding it is drawn anew when "
+        "the inputs move a little."
+    ),
+    "unpacked": "The weights are unpacked into {format}: on inputs that every format holds, just that error is left.",
+    "by-size": lambda format, **_: (
+        f"The error has the size of that of {_HYPOTHESES.get(format, format)}, and no pattern. A dump allows no "
+        "sharper test."
+    ),
     "exact-sums": "The error is within that of float16 partial sums, and vanishes on operands whose sums are exact.",
     "exact-int8": "The error is within that of 8-bit activations, and vanishes on inputs that 8 bits hold exactly.",
     "harm": _harm,

@@ -21,12 +21,15 @@ from ulpine.ops.mistakes import channel_dropped, padding_switched, saturates_pai
 from ulpine.ops.node import Node
 from ulpine.ops.record import Call
 from ulpine.ops.traits import Trait, has, skipped
+from ulpine.ops.undefined import has_nan
 
 _MOST_NODES = 16  # each guess at a group costs a reference run
 
 
 def cause_of(context: Context, failure: Failure) -> Cause:
     failed = worst_of(failure.comparisons)
+    if has_nan(failed.got) and not has_nan(failed.exact):  # which many a mistake would give
+        return pattern_of(failed)
     mistake = _of_node(context, failure) if is_lone(failure.subgraph) else _of_group(context, failure)
     if mistake and failed.misshapen:
         return cause("all-of", parts=(pattern_of(failed), mistake))

@@ -47,7 +47,9 @@ def check_formats(context: Context, witnesses: Mapping[str, Failure]) -> list[Fa
         dtype = context.trace.values[tried[0].writes[0]][1]
         why = cause(_CAUSES.get(kind, "format"), format=kind, declared=dtype.name if dtype else "")
         count = sum(context.precision[node].proof == proof for node in nodes)
-        evidence = cause(proof if proof == "by-size" else _PROOFS.get(kind, proof), format=kind, count=count)
+        evidence = cause(
+            proof if proof in ("by-size", "noise-like") else _PROOFS.get(kind, proof), format=kind, count=count
+        )
         faults.append(
             Fault("imprecise", kind, tuple(nodes), why, (evidence,), failure and replace(failure, test=is_imprecise))
         )

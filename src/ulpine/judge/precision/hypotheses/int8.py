@@ -12,9 +12,11 @@ from ulpine.graph.cut import static_names
 from ulpine.judge.causes.mutations import cause_of
 from ulpine.judge.causes.patterns import has_sign_of_fault
 from ulpine.judge.comparison import Tensors
-from ulpine.judge.context import Context
+from ulpine.judge.context import Context, is_lone
 from ulpine.judge.faults import Failure
-from ulpine.judge.precision.hypotheses.claim import Claim, vanishing
+from ulpine.judge.precision.arithmetic import Precision
+from ulpine.judge.precision.hypotheses.claim import Claim, noise_like, vanishing
+from ulpine.judge.precision.proof import grid_of
 from ulpine.numerics.formats import BFLOAT16, Array, is_float
 from ulpine.ops.record import Call
 from ulpine.ops.traits import Trait, has, summed_axis
@@ -30,27 +32,50 @@ def is_quantised_product(subgraph: Subgraph) -> bool:
 
 
 def quantised_product(context: Context, failure: Failure) -> Iterator[Claim]:
-    """Its activations may be rounded to 8 bits, and its weights unpacked into bf16. The probes keep only the latter."""
     subgraph, last = failure.subgraph, failure.subgraph.graph.nodes[-1]
     if not is_quantised_product(subgraph):
         return
-    x, own = subgraph.feed[last.inputs[0]], context.precision[last]
-    exact = _exact_in_int8(Call(last, [x], [x.dtype]), context.options.seed)
-    probes = [subgraph.with_operands({last.inputs[0]: values}) for values in exact]
+    name, own = last.inputs[0], context.precision[last]
+    x = subgraph.feed[name]
+    call = Call(last, [x], [x.dtype])
+    probes = [subgraph.with_operands({name: values}) for values in _exact_in_int8(call, context.options.seed)]
     yield vanishing(context, "exact-int8", {last: replace(own, int8=True)}, *probes)
-    narrow = replace(own, operands=BFLOAT16, storage=BFLOAT16, proof="unpacked")
 
-    def confirms(runs: Sequence[Tensors]) -> bool:
-        left = [
-            Failure(p, got, c, context.is_wrong)
-            for p, got in zip(probes, runs, strict=True)
-            if (c := context.is_wrong(p, got))
-        ]
-        is_rounding = not any(has_sign_of_fault(cause_of(context, failed)) for failed in left)
-        return is_rounding and vanishing(context.assuming({last: narrow}), "unpacked", {}, *probes).confirms(runs)
+    def leaves_noise(entry: Precision, runs: Sequence[Tensors]) -> bool:
+        """Whether what is left on those probes is within the rounding of `entry`, and has no pattern."""
+        shown = ((probe, got, context.is_wrong(probe, got)) for probe, got in zip(probes, runs, strict=False))
+        left = (Failure(probe, got, comparisons, context.is_wrong) for probe, got, comparisons in shown if comparisons)
+        is_within = all(
+            context.assuming({last: entry}).is_right(p, [got]) for p, got in zip(probes, runs, strict=False)
+        )
+        return is_within and not any(has_sign_of_fault(cause_of(context, failed)) for failed in left)
+
+    # The weights may be unpacked into bf16, which activations that pick one weight each bring to light.
+    narrow = replace(own, operands=BFLOAT16, storage=BFLOAT16, proof="unpacked")
+    picking = subgraph.with_operands({name: _one_hot(call)})
+
+    def shows_bf16(runs: Sequence[Tensors]) -> bool:
+        seen = context.judge_alone(picking, runs[-1]).precision.format if is_lone(picking) else None
+        is_shown = BFLOAT16 in (seen, grid_of(context.compare(picking, runs[-1])), *context.precision.formats)
+        return is_shown and leaves_noise(narrow, runs)
 
     for entry in (narrow, replace(narrow, int8=True)):
-        yield Claim("unpacked", {last: entry}, probes, confirms)
+        yield Claim("unpacked", {last: entry}, [*probes, picking], shows_bf16)
+
+    # A kernel that looks up sums of activations in a table rounds those to 8 bits, which no input escapes.
+    tabled = replace(own, int8=True, proof="noise-like")
+    for claim in noise_like(context, failure, "noise-like", {last: tabled}, BFLOAT16):
+
+        def confirms(runs: Sequence[Tensors], claim: Claim = claim) -> bool:
+            return leaves_noise(tabled, runs) and claim.confirms(runs[len(probes) :])
+
+        yield replace(claim, probes=[*probes, *claim.probes], confirms=confirms)
+
+
+def _one_hot(call: Call) -> Array:
+    x: Array = np.zeros_like(call.values[0])
+    np.moveaxis(x, summed_axis(call), 0)[0] = 1
+    return x
 
 
 def _exact_in_int8(call: Call, seed: int) -> list[Array]:

@@ -1,9 +1,6 @@
-import { download, load } from "./model/player.js";
+import { load, readJson } from "./model/player.js";
 
-// How ImageNet models expect a picture: the middle of it, with each channel normalised.
-const CROP = 0.95;
-const MEAN = [0.485, 0.456, 0.406];
-const SPREAD = [0.229, 0.224, 0.225];
+const CROP = 0.95; // ImageNet models expect the middle of a picture
 
 const element = (id) => document.getElementById(id);
 const duration = (ms) => (ms < 1000 ? `${ms.toFixed(ms < 100 ? 1 : 0)}\u00a0ms` : `${(ms / 1000).toFixed(1)}\u00a0s`);
@@ -14,21 +11,23 @@ function say(text, { busy = false, bad = false } = {}) {
 }
 
 async function start() {
+  element("again").hidden = true;
   say("Loading the model…", { busy: true });
   const begun = performance.now();
   const onProgress = (value, max) => Object.assign(element("progress"), { max, value });
-  const [model, labels] = await Promise.all([
+  const [model, { contents: settings }] = await Promise.all([
     load("model/model.json", { onProgress }),
-    download("labels.json").then((response) => response.json()),
+    readJson("classifier.json"),
   ]);
   const { name, software } = model.adapter;
   element("progress").removeAttribute("value");
   element("adapter").textContent = `Running on ${name}${software ? ", a software renderer, which is slow" : ""}.`;
   say("Ready for a picture.");
-  return { model, labels, loading: performance.now() - begun };
+  return { model, settings, loading: performance.now() - begun };
 }
 
-function pixelsOf(image, [, , height, width]) {
+function pixelsOf(image, shape, { channelsLast, mean, std }) {
+  const [height, width] = shape.slice(channelsLast ? 1 : 2);
   const canvas = Object.assign(element("picture"), { width, height, hidden: false });
   const context = canvas.getContext("2d", { willReadFrequently: true });
   const scale = Math.max(width / image.width, height / image.height) / CROP;
@@ -39,16 +38,22 @@ function pixelsOf(image, [, , height, width]) {
   const { data } = context.getImageData(0, 0, width, height);
   const area = width * height;
   return new Float32Array(3 * area).map((_, at) => {
-    const channel = Math.floor(at / area);
-    return (data[4 * (at % area) + channel] / 255 - MEAN[channel]) / SPREAD[channel];
+    const [pixel, channel] = channelsLast ? [Math.floor(at / 3), at % 3] : [at % area, Math.floor(at / area)];
+    return (data[4 * pixel + channel] / 255 - mean[channel]) / std[channel];
   });
 }
 
-function topFive(logits) {
-  const largest = Math.max(...logits);
-  const weights = Array.from(logits, (logit) => Math.exp(logit - largest));
+function softmax(logits) {
+  const largest = logits.reduce((most, logit) => Math.max(most, logit));
+  const weights = logits.map((logit) => Math.exp(logit - largest));
   const total = weights.reduce((sum, weight) => sum + weight);
-  const chances = weights.map((weight, number) => ({ number, chance: weight / total }));
+  return weights.map((weight) => weight / total);
+}
+
+function topFive(scores, { probabilities }) {
+  const shares = probabilities ? [...scores] : softmax([...scores]);
+  if (!shares.every(Number.isFinite)) throw new Error("The model gave NaN or infinity, so there is no answer.");
+  const chances = shares.map((chance, number) => ({ number, chance }));
   return chances.sort((a, b) => b.chance - a.chance).slice(0, 5);
 }
 
@@ -66,7 +71,7 @@ let latest;
 
 async function classify(file) {
   latest = file;
-  const { model, labels, loading } = await ready;
+  const { model, settings, loading } = await ready;
   element("top").replaceChildren();
   element("times").textContent = "";
   say("Looking…", { busy: true });
@@ -77,13 +82,14 @@ async function classify(file) {
   });
   if (file !== latest) return;
   const [[input], [output]] = [model.inputs, model.outputs];
-  const pixels = pixelsOf(image, input.shape);
+  const pixels = pixelsOf(image, input.shape, settings);
   element("prompt").textContent = "Choose another";
   const prepared = performance.now();
-  const logits = (await model.run({ [input.name]: pixels }))[output.name];
+  const scores = (await model.run({ [input.name]: pixels }))[output.name];
   const [preparing, running] = [prepared - begun, performance.now() - prepared].map(duration);
   if (file !== latest) return;
-  element("top").replaceChildren(...topFive(logits).map(({ number, chance }) => row(labels[number], chance)));
+  const best = topFive(scores, settings);
+  element("top").replaceChildren(...best.map(({ number, chance }) => row(settings.labels[number], chance)));
   element("times").textContent = `Model ${running} · picture ${preparing} · loaded in ${duration(loading)}`;
   say("");
 }
@@ -93,6 +99,7 @@ const take = ([file]) => file && classify(file).catch(fail);
 
 ready.catch((error) => {
   element("drop").hidden = true;
+  element("again").hidden = false;
   fail(error);
 });
 element("file").onchange = ({ target }) => take(target.files);

@@ -4,6 +4,7 @@ Printing nine fixed decimals cures that, and breaks the random numbers. The tune
 and one backend cannot leave padding out of an average. No test in CI runs a browser.
 """
 
+import json
 from contextlib import closing
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from benchmarks import planting
 from benchmarks.mutations import decimals
 from tests.stories.models import classifier
 from tests.stories.support import Gpu, alarms, ask, blamed, unwrapped
+from ulpine.web.bundle import as_json
 from ulpine.web.chromium import launch_options
 from ulpine.web.server import Site
 
@@ -48,7 +50,9 @@ def test_the_demo_loads_and_with_the_storys_constant_it_names_the_node(visit):
 
     manifest = folder / "model.json"
     kernels = manifest.read_text(encoding="utf-8")
-    manifest.write_text(kernels.replace("from_bits(0xff800000u)", "(-3.40282347e+38f)"), encoding="utf-8")
+    as_written_then = json.loads(kernels.replace("from_bits(0xff800000u)", "(-3.40282347e+38f)"))
+    del as_written_then["sha256"]
+    manifest.write_bytes(as_json(as_written_then))
     verdict, text = visit(folder)
     assert verdict == "undecided"
     assert "max_pool" in text

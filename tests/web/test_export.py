@@ -67,6 +67,15 @@ def test_a_users_file_is_never_overwritten(tmp_path, exported_before):
     assert contents(tmp_path) == before
 
 
+def test_a_second_export_repairs_damaged_data(tmp_path):
+    ulpine.export_web(dense(), tmp_path)
+    whole = contents(tmp_path)
+    for path in (*tmp_path.glob("*.bin"), tmp_path / "model.json", tmp_path / "check.json"):
+        path.write_bytes(b"damaged")
+    ulpine.export_web(dense(), tmp_path)
+    assert contents(tmp_path) == whole
+
+
 def test_a_file_in_place_of_the_folder_is_refused(tmp_path):
     (tmp_path / "site").write_text("mine")
     with pytest.raises(ulpine.UsageError, match="cannot be written"):

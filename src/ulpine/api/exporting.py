@@ -27,7 +27,7 @@ from ulpine.numerics.compare import finite_part
 from ulpine.numerics.formats import FLOAT32, Array, is_float
 from ulpine.paths import user_path
 from ulpine.web.bundle import held_as
-from ulpine.web.page import FIXED_NAMES, Reference, files_of
+from ulpine.web.page import DATA_FILES, FIXED_NAMES, Reference, files_of
 from ulpine.web.plans import compile_whole
 
 # An output that is all zeros, or unrelated to the right one, is off by about its own root mean square. Bounds that are
@@ -63,7 +63,7 @@ def export_web(
     """
     require_usable(seed, None)
     folder, progress = user_path(folder), progress_for(progress)
-    require_room(folder, FIXED_NAMES)
+    require_room(folder, FIXED_NAMES, DATA_FILES)
     progress("loading the model", 0, 0)
     graph = overridden(load_model(model), inputs)
     feed, phrases = make_feed(graph, inputs, shapes, seed)
@@ -77,7 +77,7 @@ def export_web(
         raise UsageError(f"{graph.name} cannot be exported, since a browser's GPU does not take {error}.") from None
     except (BackendError, NoReferenceError) as error:
         raise UsageError(f"{graph.name} cannot be exported with these inputs: {error}.") from None
-    write_files(folder, files)
+    write_files(folder, files, DATA_FILES)
     notes = [
         f"The input {name!r} steers the graph, so it is fixed at {value.tolist()} and the player does not take it."
         for name, value in compiled.fixed.items()

@@ -24,7 +24,9 @@ Range: TypeAlias = tuple[str, int, int, int]  # "weights" or "working", the buff
 
 
 def as_json(document: Json) -> bytes:
-    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+    """Its last key holds the SHA-256 of all the bytes before that key. `sealed` tells that there must be one."""
+    body = json.dumps({"sealed": True, **document}, separators=(",", ":"), allow_nan=False).encode()[:-1]
+    return body + f',"sha256":"{hashlib.sha256(body).hexdigest()}"}}'.encode()
 
 
 def named_by_contents(stem: str, data: bytes) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from ulpine.web.plans import Compiled
 _CHECK = "check.json"
 _COPIED = ("index.html", "check.js", "page.css", "player.js", "player.d.ts")
 FIXED_NAMES = (*_COPIED, _CHECK, MANIFEST)
+DATA_FILES = (_CHECK, MANIFEST, "*.bin")  # an edit of these is damage, which a new export repairs
+_SCRIPTS = ("check.js", "player.js")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Reference:
 def files_of(name: str, compiled: Compiled, reference: Reference) -> dict[str, bytes]:
     """By name. The manifests come after the files that they name."""
     inputs = [port(given, value.shape, value.dtype) for given, value in compiled.feed.items()]
+    # Git may have changed the ends of lines, here or on the way to the host. The page ignores that too.
+    copies = {copied: (STATIC / copied).read_bytes().replace(b"\r", b"") for copied in _COPIED}
     tensors = Block()
     check = {
         "format": FORMAT,
@@ -36,11 +41,12 @@ def files_of(name: str, compiled: Compiled, reference: Reference) -> dict[str, b
         "allowances": tensors.add(reference.allowances),
         "ifWithin": reference.if_within,
         "ifBeyond": reference.if_beyond,
+        "scripts": {script: hashlib.sha256(copies[script]).hexdigest() for script in _SCRIPTS},
     }
     data = bytes(tensors.data)
     file = named_by_contents("check", data)
     return {
-        **{copied: (STATIC / copied).read_bytes() for copied in _COPIED},
+        **copies,
         file: data,
         **bundle(name, inputs, compiled.plans, file),
         _CHECK: as_json({**check, "file": file}),

@@ -1,12 +1,11 @@
 // Runs the model on the stored inputs, and holds every run against the outputs and allowances that Ulpine stored.
 
-import { NoWebGpuError, download, load, openGpu, tensorsIn } from "./player.js";
+import { NoWebGpuError, damaged, download, load, openGpu, readJson, readTensors, sha256, tensorsIn } from "./player.js";
 
 const MOST_RUNS = 30;
 const FEWEST_RUNS = 3; // the first includes warming up, so at least two are timed
 const TIMING_MS = 2000;
-const FORMAT = 1;
-const MISMATCH = "check.json belongs to another model. Export the model again.";
+const MISMATCH = "check.json belongs to another model. Upload the folder again, or export the model again.";
 
 const element = (id) => document.getElementById(id);
 const count = (number) => number.toLocaleString("en");
@@ -66,43 +65,28 @@ function showOutputs(rows) {
   element("outputs").hidden = false;
 }
 
-// Weights and stored outputs are named by the start of their SHA-256.
-async function isAsExported(file, bytes) {
-  const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes), 0, 6);
-  return file.endsWith(`-${Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("")}.bin`);
-}
-
-const changed = (file) => `${file} has changed since the export. Export the model, or upload the folder, again.`;
-
-// A right device is not to blame for what it makes of damaged weights, or of a folder that mixes two exports.
-async function damage(storedFile) {
-  const { weights, check } = await (await download("model.json")).json();
-  if (check !== storedFile) return MISMATCH;
-  for (const { file } of weights) {
-    if (!(await isAsExported(file, await (await download(file)).arrayBuffer()))) return changed(file);
-  }
-  return "";
-}
-
-async function rule(runs, { file, ifWithin, ifBeyond }) {
+function rule(runs, { ifWithin, ifBeyond }) {
   const failed = runs.filter((rows) => worstOf(rows).beyond).length;
   if (failed) {
     const found = `${failed} of ${runs.length} runs differ from the stored outputs by more than rounding.`;
-    const excuse = (await damage(file)) || ifBeyond;
-    if (excuse) return say("Undecided", `${found} ${excuse}`, "undecided");
+    if (ifBeyond) return say("Undecided", `${found} ${ifBeyond}`, "undecided");
     return say("Wrong", `${found} ${worstOf(runs.flat()).example}`, "wrong");
   }
   const found = `In all ${runs.length} runs, every output is within rounding of the exact result.`;
   return ifWithin ? say("Undecided", `${found} ${ifWithin}`, "undecided") : say("Sound", found, "sound");
 }
 
+// A changed script could compute or compare wrongly, and the device would get the blame.
+async function verifyScript([file, digest]) {
+  const text = await (await download(file)).text();
+  if ((await sha256(text.replaceAll("\r", ""))) === digest) return;
+  await reloadIfStale();
+  throw damaged(file);
+}
+
 async function storedCase() {
-  const check = await (await download("check.json", { cache: "no-cache" })).json();
-  if (check.format !== FORMAT) {
-    throw new Error(`check.json has format ${check.format}, and this page reads ${FORMAT}. Export the model again.`);
-  }
-  const bytes = await (await download(check.file)).arrayBuffer();
-  if (!(await isAsExported(check.file, bytes))) throw new Error(changed(check.file));
+  const { contents: check } = await readJson("check.json");
+  const [bytes] = await Promise.all([readTensors(check.file), ...Object.entries(check.scripts ?? {}).map(verifyScript)]);
   const [feed, expected, allowances] = [check.inputs, check.expected, check.allowances].map((entries) =>
     tensorsIn(bytes, entries),
   );
@@ -110,6 +94,7 @@ async function storedCase() {
 }
 
 async function check() {
+  say("Loading…", "");
   fact("Browser", navigator.userAgent);
   const gpu = await openGpu();
   const { name, driver, software } = gpu.adapter;
@@ -121,6 +106,7 @@ async function check() {
   }
   const start = performance.now();
   const [model, stored] = await Promise.all([load("model.json", { gpu, onProgress }), storedCase()]);
+  if (model.check !== stored.file) throw new Error(MISMATCH);
   const loading = performance.now() - start;
   if (model.name !== "model") element("model").textContent = model.name; // which is the name of one that had no file
   document.title = `${model.name}: Ulpine device check`;
@@ -140,10 +126,10 @@ async function check() {
   const timing = `${duration(median)} a run (median of ${warm.length}); ${duration(times[0])} for the first`;
   fact("Time", `${timing}; ${duration(loading)} to load`);
   showOutputs(model.outputs.map((_, index) => worstOf(runs.map((rows) => rows[index]))));
-  await rule(runs, stored);
+  rule(runs, stored);
 }
 
-element("again").onclick = () => location.reload();
+started();
 element("copy").onclick = async ({ target }) => {
   const parts = ["status", "facts", "outputs"].map(element).filter(({ hidden }) => !hidden);
   try {
@@ -155,6 +141,8 @@ element("copy").onclick = async ({ target }) => {
   }
 };
 
-check().catch((error) =>
-  say(error instanceof NoWebGpuError ? "WebGPU is not available" : "The model did not run", error.message, "undecided"),
-);
+check().catch((error) => {
+  const headline = error instanceof NoWebGpuError ? "WebGPU is not available" : "Undecided: the model did not run";
+  say(headline, error.message, "undecided");
+  element("again").textContent = "Try again";
+});

@@ -33,6 +33,8 @@ export interface Model {
   readonly inputs: readonly Port[];
   readonly outputs: readonly Port[];
   readonly adapter: Adapter;
+  /** The file of stored inputs and outputs that was exported with it. */
+  readonly check: string;
   /** Takes a flat array for each input, by name. Runs that overlap take turns. */
   run(feed: Readonly<Record<string, ArrayLike<number | bigint | boolean>>>): Promise<Record<string, Elements>>;
   /** Frees the model's memory on the GPU. */
@@ -49,7 +51,15 @@ export interface LoadOptions {
 /** The message says what the visitor can do about it. */
 export class NoWebGpuError extends Error {}
 
-/** Fetches a model.json, by default the one beside this module, and compiles its kernels while the weights arrive. */
+/** A file is missing or damaged, or its download broke or stalled. The message names it, and says what to do. */
+export class FileError extends Error {
+  readonly file: string;
+}
+
+/**
+ * Fetches a model.json, by default the one beside this module, and compiles its kernels while the weights arrive.
+ * Rejects with a `FileError` unless each of these files is as it was exported. It can then be called again.
+ */
 export function load(url?: string | URL, options?: LoadOptions): Promise<Model>;
 
 /** Takes the options of `navigator.gpu.requestAdapter`. Rejects with a `NoWebGpuError` if there is no adapter. */
@@ -69,3 +79,18 @@ export function tensorsIn(
 
 /** `fetch`, but a status other than success rejects. */
 export function download(url: string | URL, options?: RequestInit): Promise<Response>;
+
+/** Fetches and verifies a JSON file of an export. `address` is where it was found, after redirects. */
+export function readJson(url: string | URL): Promise<{ contents: any; address: string }>;
+
+/** Fetches and verifies a .bin file of an export. `onBytes` is told how many have arrived. */
+export function readTensors(
+  url: string | URL,
+  options?: { size?: number; onBytes?: (count: number) => void },
+): Promise<ArrayBuffer>;
+
+/** In hexadecimal. */
+export function sha256(data: string | ArrayBuffer): Promise<string>;
+
+/** The error for a file that is not as it was exported. */
+export function damaged(url: string | URL): FileError;

@@ -2,10 +2,23 @@
 // only makes the WebGPU calls: it knows nothing of operators, layouts or tiles. The types are in player.d.ts.
 
 const FORMAT = 1;
+const SEAL = /,"sha256":"([0-9a-f]{64})"}\s*$/;
+const STALL_SECONDS = 20;
+const REPAIR = "Upload the folder again, or export the model again.";
 const ARRAYS = { f32: Float32Array, i32: Int32Array, u32: Uint32Array };
 
 export class NoWebGpuError extends Error {
   name = "NoWebGpuError";
+}
+
+export class FileError extends Error {
+  name = "FileError";
+
+  constructor(url, problem, options) {
+    const file = new URL(url, globalThis.location?.href).pathname.split("/").at(-1);
+    super(`${file} ${problem}`, options);
+    this.file = file;
+  }
 }
 
 export async function openGpu(options = { powerPreference: "high-performance" }) {
@@ -44,11 +57,7 @@ export async function load(url = new URL("model.json", import.meta.url), { gpu, 
     return buffers.at(-1);
   };
   try {
-    const response = await download(url, { cache: "no-cache" });
-    const manifest = await response.json();
-    if (manifest.format !== FORMAT) {
-      throw new Error(`${url} has format ${manifest.format}, and this player reads ${FORMAT}. Export the model again.`);
-    }
+    const { contents: manifest, address } = await readJson(url);
     const plan = manifest.plans.find(({ software }) => software === adapter.software) ?? manifest.plans[0];
     const { STORAGE, UNIFORM, COPY_SRC, COPY_DST } = GPUBufferUsage;
     const [weights, working] = await guarded(device, () =>
@@ -58,7 +67,7 @@ export async function load(url = new URL("model.json", import.meta.url), { gpu, 
     );
     const [pipelines] = await Promise.all([
       Promise.all(plan.kernels.map((kernel) => compile(device, kernel))),
-      fill(device, weights, manifest.weights, response.url, onProgress),
+      fill(device, weights, manifest.weights, address, onProgress),
     ]);
     const play = await guarded(device, () => prepare(device, plan, pipelines, { weights, working }, allocate));
     let last = Promise.resolve();
@@ -66,6 +75,7 @@ export async function load(url = new URL("model.json", import.meta.url), { gpu, 
       name: manifest.name,
       inputs: manifest.inputs,
       outputs: manifest.outputs,
+      check: manifest.check,
       adapter,
       async run(feed) {
         const given = new Map(manifest.inputs.map((port) => [port.name, elements(port, feed)]));
@@ -95,8 +105,87 @@ export function tensorsIn(bytes, entries) {
 
 export async function download(url, options) {
   const response = await fetch(url, options);
-  if (!response.ok) throw new Error(`${url} could not be fetched (status ${response.status}).`);
-  return response;
+  if (response.ok) return response;
+  const isMissing = response.status === 404;
+  const remedy = isMissing ? REPAIR : "Try again later.";
+  throw new FileError(url, `${isMissing ? "is missing" : "was not served"} (status ${response.status}). ${remedy}`);
+}
+
+export async function sha256(data) {
+  const bytes = typeof data === "string" ? new TextEncoder().encode(data) : data;
+  const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
+  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+export const damaged = (url) => new FileError(url, `is incomplete, or has changed since the export. ${REPAIR}`);
+
+// A document ends in the hash of all before it. Those of Ulpine 0.1 have none.
+export function readJson(url) {
+  return read(url, { cache: "no-cache" }, async (bytes) => {
+    const text = new TextDecoder().decode(bytes);
+    const contents = await new Response(text).json().catch(() => null);
+    if (contents?.format === undefined) throw damaged(url);
+    const seal = SEAL.exec(text);
+    const needsSeal = contents.sealed || contents.sha256;
+    if (needsSeal && seal?.[1] !== (await sha256(text.slice(0, seal?.index)))) throw damaged(url);
+    if (contents.format === FORMAT) return contents;
+    throw new FileError(url, `has format ${contents.format}, and this player reads ${FORMAT}. Export the model again.`);
+  });
+}
+
+// A file of tensors is named by the start of its hash.
+export async function readTensors(url, { size, onBytes } = {}) {
+  const { contents } = await read(url, { onBytes }, async (bytes) => {
+    if (size !== undefined && bytes.byteLength !== size) {
+      throw new FileError(url, `has ${bytes.byteLength} bytes instead of ${size}. ${REPAIR}`);
+    }
+    if (!String(url).endsWith(`-${(await sha256(bytes)).slice(0, 12)}.bin`)) throw damaged(url);
+    return bytes;
+  });
+  return contents;
+}
+
+// The browser's cache may hold a bad copy of a file that is sound by now, so a failure is tried once more, past it.
+async function read(url, options, verified) {
+  async function attempt(cache) {
+    const { bytes, address } = await receive(url, { ...options, cache });
+    return { contents: await verified(bytes), address };
+  }
+  try {
+    return await attempt(options.cache);
+  } catch (error) {
+    if (error.cause?.name === "AbortError") throw error; // the visitor has waited long enough
+    return attempt("reload");
+  }
+}
+
+// Counts the chunks of all downloads, since one may rightly wait in the browser's queue for as long as others move.
+let chunks = 0;
+
+async function receive(url, { cache, onBytes }) {
+  const controller = new AbortController();
+  let [seen, idle, received] = [chunks, 0, 0];
+  const watch = setInterval(() => {
+    [seen, idle] = [chunks, seen === chunks ? idle + 1 : 0];
+    if (idle >= STALL_SECONDS) controller.abort();
+  }, 1000);
+  function transform(chunk, stream) {
+    chunks += 1;
+    onBytes?.((received += chunk.byteLength));
+    stream.enqueue(chunk);
+  }
+  try {
+    const response = await download(url, { cache, signal: controller.signal });
+    const bytes = await new Response(response.body?.pipeThrough(new TransformStream({ transform }))).arrayBuffer();
+    return { bytes, address: response.url };
+  } catch (error) {
+    if (error instanceof FileError) throw error;
+    const { aborted, reason } = controller.signal;
+    const problem = aborted ? `stalled for ${STALL_SECONDS} seconds` : "did not arrive whole";
+    throw new FileError(url, `${problem}. Check the connection, and try again.`, { cause: reason ?? error });
+  } finally {
+    clearInterval(watch);
+  }
 }
 
 // WebGPU reports a failure only to those who ask. A run that failed unasked would deliver stale numbers.
@@ -118,16 +207,14 @@ async function guarded(device, work) {
 
 async function fill(device, buffers, files, base, onProgress) {
   const total = files.reduce((sum, { bytes }) => sum + bytes, 0);
-  let done = 0;
-  const counting = (chunk, stream) => {
-    onProgress?.((done += chunk.byteLength), total);
-    stream.enqueue(chunk);
-  };
+  const counts = files.map(() => 0);
   await Promise.all(
-    files.map(async ({ file, bytes }, index) => {
-      const { body } = await download(new URL(file, base));
-      const data = await new Response(body.pipeThrough(new TransformStream({ transform: counting }))).arrayBuffer();
-      if (data.byteLength !== bytes) throw new Error(`${file} has ${data.byteLength} bytes instead of ${bytes}.`);
+    files.map(async ({ file, bytes: size }, index) => {
+      function onBytes(count) {
+        counts[index] = count;
+        onProgress?.(counts.reduce((sum, each) => sum + each), total);
+      }
+      const data = await readTensors(new URL(file, base), { size, onBytes });
       await guarded(device, () => device.queue.writeBuffer(buffers[index], 0, data));
     }),
   );

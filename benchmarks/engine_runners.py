@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 Feed = dict[str, np.ndarray]
 Run = Callable[[Feed], np.ndarray]
 _WARM_UP_SECONDS = 0.7  # an idle GPU takes a moment to raise its clock
@@ -63,23 +65,33 @@ def engine_opener() -> Callable[..., Run]:
     return open_
 
 
-def peer_opener() -> Callable[..., Run]:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+@cache
+def _peer_device() -> object:
+    """This starts the GPU's driver, as the engine's first session does, so it counts towards the first result."""
     import onnxruntime as ort
     import onnxruntime_ep_webgpu as plugin
 
     ort.set_default_logger_severity(3)
-    # This starts the GPU's driver, as the engine's first session does, so it counts towards the first result.
-    register = cache(lambda: ort.register_execution_provider_library("webgpu", plugin.get_library_path()))
+    ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    return next(device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name())
+
+
+def peer_session(path: Path, options: dict[str, str]) -> object:
+    import onnxruntime as ort
+
+    settings = ort.SessionOptions()
+    settings.add_provider_for_devices([_peer_device()], options)
+    return ort.InferenceSession(path, settings, enable_fallback=False)
+
+
+def peer_opener() -> Callable[..., Run]:
+    import onnxruntime as ort
+    import onnxruntime_ep_webgpu  # noqa: F401
 
     def open_(path: Path, captured: np.ndarray | None = None) -> Run:
         """With an array like the output as `captured`, the graph is captured and validation is turned off."""
-        register()
-        settings = ort.SessionOptions()
-        devices = [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
-        options = {} if captured is None else {"enableGraphCapture": "1", "validationMode": "disabled"}
-        settings.add_provider_for_devices(devices[:1], {**options, "enableInt64": "1"} if options else {})
-        session = ort.InferenceSession(path, settings, enable_fallback=False)
+        capturing = {"enableGraphCapture": "1", "validationMode": "disabled", "enableInt64": "1"}
+        session = peer_session(path, {} if captured is None else capturing)
         if captured is None:
             return lambda feed: session.run(None, feed)[0]
         binding, on_device = session.io_binding(), {}

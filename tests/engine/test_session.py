@@ -21,7 +21,7 @@ FEED = {"x": normal(9, 16)}
 
 
 def test_a_growing_sequence_stops_compiling_and_shares_its_weights():
-    engine, sources = Engine(LAYER), []
+    engine, sources = Engine(LAYER, pad=False), []
     for length in range(33, 63):
         feed = {"x": normal(length, 16)}
         assert_close(engine.run(feed), LAYER, feed)
@@ -31,7 +31,7 @@ def test_a_growing_sequence_stops_compiling_and_shares_its_weights():
 
 
 def test_a_shape_that_comes_back_is_not_compiled_again_and_all_share_their_working_memory(monkeypatch):
-    engine, feeds = Engine(LAYER), [{"x": normal(length, 16)} for length in range(33, 53)]
+    engine, feeds = Engine(LAYER, pad=False), [{"x": normal(length, 16)} for length in range(33, 53)]
     before = working_buffers()
     for feed in feeds:
         engine.run(feed)
@@ -51,7 +51,7 @@ def working_buffers():
 def test_plans_with_large_constants_of_their_own_are_dropped(monkeypatch):
     monkeypatch.setattr(stretches, "_RETIRED_BYTES", 110_000)
     text = "g (float[N,100] x) => (float y) { s = Shape(x)\n c = ConstantOfShape(s)\n y = Add(x, c) }"
-    engine = Engine(graph(text))
+    engine = Engine(graph(text), pad=False)
     for length in range(100, 120):
         engine.run({"x": normal(length, 100)})
     assert len(engine.plans()) == 8 + 2 + 1  # those that are ready, two of 45 KB, and the one that has just left
@@ -74,7 +74,7 @@ def test_a_large_input_arrives_whole():
 
 
 def test_an_interrupted_run_does_not_spoil_the_next(monkeypatch):
-    def interrupt(_):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     engine = Engine(LAYER)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ import numpy as np
 
 from ulpine.backends import Identity, open_program
 from ulpine.backends.spec import parse
+from ulpine.engine.device_array import DeviceArray, fetched
 from ulpine.errors import UsageError
 from ulpine.graph.given import Given, fit_inputs, fits, names_text
 from ulpine.graph.load import ModelSource, load_model
@@ -55,9 +57,16 @@ class Session:
         """The nodes that a GPU backend leaves to the CPU."""
         return self._program.on_cpu
 
-    def run(self, feed: Given) -> dict[str, Value]:
-        """The outputs by name. The feed may take any form that `check` takes, but must be whole."""
-        return self._program.run(self._validated(feed))
+    def run(self, feed: Given, keep: Iterable[str] = ()) -> dict[str, Value]:
+        """The outputs by name. The feed may take any form that `check` takes, but must be whole.
+
+        wgpu leaves the outputs named in `keep` on the GPU. They can be fed to a later run, or read with `np.asarray`.
+        """
+        kept = frozenset([keep] if isinstance(keep, str) else keep)
+        if kept and (unknown := kept.difference(port.name for port in self.outputs)):
+            names = names_text([port.name for port in self.outputs])
+            raise UsageError(f"The model has no output {min(map(str, unknown))!r} to keep; choose from {names}.")
+        return self._program.run(self._validated(feed), kept)
 
     def profile(self, feed: Given) -> list[KernelTime]:
         """The time of each of the engine's kernels, in the order in which they run."""
@@ -67,10 +76,14 @@ class Session:
         ports = self._graph.inputs
         if isinstance(feed, dict) and len(feed) == len(ports) and all(_is_ready(feed.get(p.name), p) for p in ports):
             return feed
-        fitted = fit_inputs(self._graph, feed)
+        fitted: dict[str, Value] = {}
+        if isinstance(feed, Mapping):  # fitting would copy an array from the GPU
+            fitted = {p.name: x for p in ports if isinstance(x := feed.get(p.name), DeviceArray) and _is_ready(x, p)}
+            feed = {name: fetched(value) for name, value in feed.items() if name not in fitted}
+        fitted |= {name: entry.value for name, entry in fit_inputs(self._graph, feed).items()}
         if missing := [port.name for port in ports if port.name not in fitted]:
             raise UsageError(f"The feed lacks {names_text(missing)}; give a value for every input.")
-        return {name: entry.value for name, entry in fitted.items()}
+        return fitted
 
 
 def _loaded(model: ModelSource, on: str) -> Graph:
@@ -92,6 +105,5 @@ def _unmapped(weight: Array) -> Array:
 
 
 def _is_ready(value: Value, port: Port) -> bool:
-    if not isinstance(value, np.ndarray):
-        return False
-    return value.dtype == port.dtype and value.flags.c_contiguous and fits(value.shape, port)
+    is_dense = value.flags.c_contiguous if isinstance(value, np.ndarray) else isinstance(value, DeviceArray)
+    return is_dense and value.dtype == port.dtype and fits(value.shape, port)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from ulpine.backends.adapters.base import Adapter
 from ulpine.backends.endings import as_ulpine_error, using_scratch
 from ulpine.backends.protocol import Loop
 from ulpine.backends.results import labels_of
+from ulpine.engine.device_array import fetched
 from ulpine.errors import UsageError
 from ulpine.graph.loop import HostLoop
 from ulpine.graph.model import Graph
@@ -39,8 +40,10 @@ class LocalProgram:
     def on_cpu(self) -> tuple[str, ...]:
         return labels_of(self._graph, self._built.on_cpu())
 
-    def run(self, feed: Mapping[str, Value]) -> dict[str, Value]:
-        outputs = _calling(self._built.run, feed)
+    def run(self, feed: Mapping[str, Value], keep: Collection[str] = ()) -> dict[str, Value]:
+        if self._built.run_keeping:
+            return _calling(self._built.run_keeping, feed, keep)
+        outputs = _calling(self._built.run, {name: fetched(value) for name, value in feed.items()})
         return {name: value.copy() for name, value in outputs.items()} if self._built.reuses_memory else outputs
 
     def loop(self, carried: Mapping[str, str]) -> Loop:

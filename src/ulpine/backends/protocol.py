@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -99,8 +99,8 @@ class Program(Protocol):
     def on_cpu(self) -> tuple[str, ...]:
         """The labels of the nodes that a GPU backend leaves to the CPU. For wgpu, those of the last run."""
 
-    def run(self, feed: Mapping[str, Value]) -> dict[str, Value]:
-        """Raises `BackendError` if the runtime refuses."""
+    def run(self, feed: Mapping[str, Value], keep: Collection[str] = ()) -> dict[str, Value]:
+        """Raises `BackendError` if the runtime refuses. One that can leaves the outputs in `keep` on its device."""
 
     def loop(self, carried: Mapping[str, str]) -> Loop:
         """`carried` maps each output that is state to its input."""

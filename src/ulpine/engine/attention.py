@@ -18,7 +18,7 @@ def recognise(second: Tensor, home: Mapping[Tensor, Group], layouts: Layouts) ->
         return None
     *_, key = at = tuple(map(variable, ("batch", "row", "column"), second.left.shape))
     read = second.left.at(at)
-    weights = _before_nan_guard(read)
+    weights = before_nan_guard(read)
     if (
         not isinstance(read, Load)
         or not isinstance(weights, Load)
@@ -41,7 +41,7 @@ def _formula(read: Scalar) -> Scalar | None:
     return read.tensor.element(read.point) if isinstance(read, Load) and isinstance(read.tensor, Map) else None
 
 
-def _before_nan_guard(read: Scalar) -> Scalar:
+def before_nan_guard(read: Scalar) -> Scalar:
     """x, if the element that is read is `where(is_nan(x), 0, x)`; otherwise that element."""
     guard = _formula(read)
     if not isinstance(guard, Apply) or guard.form != SELECT:

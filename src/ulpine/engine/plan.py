@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +18,7 @@ ALIGNMENT = 256  # of a binding's offset
 PADDING = 32  # buffers are multiples of this, so that each holds a whole number of the widest vectors
 FAULTS = -1  # in place of a buffer: one u32 that starts a run as zero, and takes the number of a failed check
 SIZES = -2  # in place of a buffer: the dispatch's `sizes`, as a uniform
+IN_USE = "\0sizes"  # the input of a padded plan that holds the true sizes of its open axes
 TOO_LARGE = "an int64 value does not fit in the 32 bits that this device has"
 
 
@@ -59,13 +61,19 @@ def packed_bits(dtype: DType, target: Target) -> int:
     return int((ml_dtypes.finfo if kind_of(dtype) == "f32" else ml_dtypes.iinfo)(dtype).bits)
 
 
-def fill(sink: Array, value: Array, stored: DType, subject: str) -> None:
-    """Writes an array, in row-major order and as `stored`, to the start of some bytes."""
+def corner(data: Array, stored: DType, capacity: Sequence[int], shape: Sequence[int]) -> Array:
+    """The part in use of a row-major tensor at the start of some bytes."""
+    whole = data[: math.prod(capacity) * stored.itemsize].view(stored).reshape(capacity)
+    return whole if shape == capacity else whole[tuple(map(slice, shape))]
+
+
+def fill(sink: Array, value: Array, stored: DType, subject: str, capacity: Sequence[int] | None = None) -> None:
+    """Writes an array as `stored` to the start of some bytes, in the row-major order of its shape or `capacity`."""
     if value.dtype.kind in "iu" and value.dtype.itemsize > stored.itemsize and value.size:
         limits = np.iinfo(stored)
         if value.min() < limits.min or value.max() > limits.max:
             raise BackendError(f"{subject}: {TOO_LARGE}")
-    np.copyto(sink[: value.size * stored.itemsize].view(stored).reshape(value.shape), value, casting="unsafe")
+    np.copyto(corner(sink, stored, capacity or value.shape, value.shape), value, casting="unsafe")
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +117,18 @@ class Transfer:
     shape: tuple[int, ...]
     dtype: DType
     stored: DType
+    in_use: tuple[int | None, ...] = ()  # of a padded output: for each open axis, the place of its size in `IN_USE`
+
+    @cached_property
+    def nbytes(self) -> int:
+        """In whole words, as copies need."""
+        return -(-math.prod(self.shape) * self.stored.itemsize // 4) * 4
+
+    def true_shape(self, values: Mapping[str, Array]) -> tuple[int, ...]:
+        if not self.in_use:
+            return self.shape
+        pairs = zip(self.shape, self.in_use, strict=True)
+        return tuple([size if place is None else int(values[IN_USE][place]) for size, place in pairs])
 
 
 @dataclass(frozen=True)

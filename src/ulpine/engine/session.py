@@ -1,8 +1,8 @@
-"""The engine as its callers see it: a graph that runs, with a plan for each shape of its inputs."""
+"""The engine as its callers see it: a graph that runs, with plans for the shapes of its inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -38,6 +38,7 @@ class Engine(Stretches[Player]):
 
     `launch` is "unchecked" (the kernels' own guards), "checked" (the shader compiler's bounds checks as well) or
     "validate" (slow: reports any stray access or unwritten output). `dump` is a folder for the generated WGSL.
+    `pad` lets one plan serve many sizes of an axis whose size changes. It is on unless each shape is to be tuned.
     `target` compiles for lesser limits than the adapter's, such as a browser's.
     """
 
@@ -49,6 +50,7 @@ class Engine(Stretches[Player]):
         fuse: bool = True,
         launch: str = "unchecked",
         tune: bool = False,
+        pad: bool | None = None,
         dump: Path | None = None,
         target: Target | None = None,
     ) -> None:
@@ -56,15 +58,18 @@ class Engine(Stretches[Player]):
             raise UsageError(f"{launch!r} is not a launch mode: choose from {', '.join(LAUNCHES)}.")
         self._device = device(adapter)
         self.adapter = self._device.info
-        super().__init__(graph, Compiler(target or self._device.target, fuse, launch == "validate"))
+        super().__init__(
+            graph, Compiler(target or self._device.target, fuse, launch == "validate"), not tune if pad is None else pad
+        )
         self._launch, self._tune, self._dump = launch, tune, dump
         self._checked = launch != "unchecked"
         self._pool = Pool(self._device)
         self._dumped = 0
 
-    def run(self, feed: Mapping[str, Value]) -> dict[str, Value]:
+    def run(self, feed: Mapping[str, Value], keep: Collection[str] = ()) -> dict[str, Value]:
+        """The outputs named in `keep` are left on the GPU, as `DeviceArray`s, if that is where they are computed."""
         require_unforked()
-        return self._run(feed, run_validated if self._launch == "validate" else Player.run)
+        return self._run(feed, partial(run_validated if self._launch == "validate" else Player.run, keep=keep))
 
     def profile(self, feed: Mapping[str, Value]) -> list[KernelTime]:
         """The GPU's time for each dispatch of one warm run, in running order."""
@@ -95,8 +100,8 @@ class Engine(Stretches[Player]):
         is_whole = stretch.stop == len(self._graph.nodes) and len(player.plan.outputs) == len(self._graph.outputs)
         return player if is_whole and all(transfer.name != SEED for transfer in player.plan.inputs) else None
 
-    def _compile(self, trace: Trace, values: Mapping[str, Value]) -> Plan:
-        if self._tune:
+    def _compile(self, trace: Trace, values: Mapping[str, Value] | None) -> Plan:
+        if self._tune and values is not None:
             from ulpine.engine.tuning import Tuner
 
             plan = Tuner(self._graph, self._device, self._compiler, self._checked).plan(trace, values)

@@ -15,6 +15,7 @@ from functools import cached_property
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from ulpine.engine.device_array import DeviceArray, fetched
 from ulpine.engine.ir.build import compute, constant
 from ulpine.engine.ir.tensor import Constant, Decoded, Input, Tensor, View
 from ulpine.engine.ir.types import UINT32, UnsupportedError, kind_of
@@ -23,6 +24,8 @@ from ulpine.engine.lowering.casts import widens
 from ulpine.engine.lowering.elementwise import DIVIDED_BY_ZERO
 from ulpine.engine.lowering.expansion import expanded
 from ulpine.engine.lowering.rule import Op
+from ulpine.engine.padding import lower_padded
+from ulpine.engine.padding.rule import Padding
 from ulpine.errors import BackendError, NoReferenceError
 from ulpine.graph.evaluate import Typed, call_of, declared_step, typed
 from ulpine.graph.model import Graph
@@ -59,7 +62,7 @@ class _NotYetKnownError(Exception):
 def run_on_host(node: Node, values: Mapping[str, Value]) -> dict[str, Value]:
     """The node's outputs, by the reference."""
     try:
-        results = _host_step(call_of(node, {name: typed(values[name]) for name in node.reads}, _host_step))
+        results = _host_step(call_of(node, {name: typed(fetched(values[name])) for name in node.reads}, _host_step))
     except NoReferenceError as error:
         raise BackendError(f"node {node.label}: {error}") from error
     return {name: value for name, (value, _) in zip(node.outputs, results, strict=False) if name}
@@ -91,9 +94,11 @@ class Tracer:
         readers = [*(node.reads for node in self.graph.nodes), [port.name for port in self.graph.outputs]]
         return {name: number for number, names in enumerate(readers) for name in names}
 
-    def trace(self, start: int, values: Mapping[str, Value], known: Mapping[str, Value]) -> Trace:
+    def trace(
+        self, start: int, values: Mapping[str, Value], known: Mapping[str, Value], padding: Padding | None = None
+    ) -> Trace:
         """From node number `start` on. `values` change from run to run, and `known` do not."""
-        walk = _Walk(self.graph, self.fixed, values, dict(known), self.decoded)
+        walk = _Walk(self.graph, self.fixed, values, dict(known), self.decoded, padding)
         stop, on_host = len(self.graph.nodes), False
         for number in range(start, stop):
             try:
@@ -117,6 +122,7 @@ class _Walk:
     values: Mapping[str, Value]
     known: dict[str, Value]
     decoded: dict[str, Tensor] = field(default_factory=dict)
+    padding: Padding | None = None
     outer: _Walk | None = None  # for a body, the walk through the graph that holds it
     computed: dict[str, Tensor] = field(default_factory=dict)
     leaves: dict[str, Tensor] = field(default_factory=dict)
@@ -139,7 +145,8 @@ class _Walk:
         operands = [self._tensor(name) if name else None for name in node.inputs]
         wanted = [name in self.graph.consumers or name in self.results for name in node.outputs]
         try:
-            made = lower(Op(node, operands, self, wanted))
+            op = Op(node, operands, self, wanted)
+            made = lower_padded(op, lower, self.padding) if self.padding else lower(op)
             results = [made] if isinstance(made, Tensor) else made
             if any(wanted[len(results) :]):
                 raise UnsupportedError(f"{node.op} with {len(wanted)} outputs")
@@ -156,10 +163,18 @@ class _Walk:
         if not isinstance(result, View) or result in self.depths:
             return result
         self.depths[result] = 1 + max((self.depths.get(operand, 0) for operand in operands if operand), default=0)
-        return compute(result.shape, result.dtype, result.at) if self.depths[result] > _DEEPEST_VIEW else result
+        if self.depths[result] <= _DEEPEST_VIEW:
+            return result
+        copy = compute(result.shape, result.dtype, result.at)
+        if self.padding and self._is_padded(result):
+            self.padding.extents[copy] = self.padding.extents[result]
+        return copy
+
+    def _is_padded(self, tensor: Tensor) -> bool:
+        return self.padding is not None and tensor in self.padding.extents
 
     def inline(self, owner: Node, body: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
-        walk = _Walk(body, dict(body.weights), {}, {}, outer=self, depths=self.depths)
+        walk = _Walk(body, dict(body.weights), {}, {}, padding=self.padding, outer=self, depths=self.depths)
         captures = [name for name in owner.captures if name not in body.weights and name not in body.producers]
         walk._bind(captures, [self._tensor(name) for name in captures])
         walk._bind([port.name for port in body.inputs], operands)
@@ -177,7 +192,7 @@ class _Walk:
 
     def _bind(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
         for name, tensor in zip(names, tensors, strict=False):
-            if name and isinstance(tensor, Constant):
+            if name and isinstance(tensor, Constant) and not self._is_padded(tensor):
                 self.known[name], self.leaves[name] = tensor.value, tensor
             elif name:
                 self.computed[name] = tensor
@@ -209,15 +224,21 @@ class _Walk:
             return self.leaves.setdefault(name, self.decoded[name])
         if name not in self.leaves:
             value = self.values[name] if name in self.values else self._constant(name)
-            if not isinstance(value, np.ndarray):
+            if not isinstance(value, np.ndarray | DeviceArray):
                 raise UnsupportedError("sequences and optionals")
-            varies = name in self.values and value.size > 0
-            self.leaves[name] = Input(value.shape, value.dtype, name) if varies else constant(value)
+            if self.padding and name in self.values:
+                self.leaves[name] = self.padding.input(name, value.dtype)
+            elif name in self.values and value.size > 0:
+                self.leaves[name] = Input(value.shape, value.dtype, name)
+            else:
+                self.leaves[name] = constant(np.asarray(value))
         return self.leaves[name]
 
     def contents(self, tensor: Tensor) -> Array:
         if self.outer:
             return self.outer.contents(tensor)
+        if self._is_padded(tensor):
+            raise _NotYetKnownError
         if isinstance(tensor, Constant):
             return tensor.value
         if not isinstance(tensor, Input):

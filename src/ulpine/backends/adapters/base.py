@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,8 @@ class Built:
     profile: Callable[[Mapping[str, Value]], Any] | None = None
     reuses_memory: bool = False  # the next run overwrites the arrays that this one returned
     loop: Callable[[Mapping[str, str]], Loop] | None = None  # where the runtime can keep tensors on its device
+    # `run`, which also takes arrays on the device, and leaves the named outputs there.
+    run_keeping: Callable[[Mapping[str, Value], Collection[str]], dict[str, Value]] | None = None
 
 
 @dataclass(frozen=True)

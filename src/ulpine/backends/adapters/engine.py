@@ -24,12 +24,12 @@ class Wgpu(GraphAdapter):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        spec.allow_only("fuse", "launch", "tune", "dump")
+        spec.allow_only("fuse", "launch", "tune", "pad", "dump")
         if spec.device and not spec.device.isdecimal():
             raise UsageError(f"wgpu has no device {spec.device!r}; give an adapter's number, such as wgpu:0.")
         self._index = int(spec.device) if spec.device else None
         self._settings: dict[str, Any] = {}  # only those that the user gave: the engine has the defaults
-        for key in ("fuse", "tune"):
+        for key in ("fuse", "tune", "pad"):
             if switch := spec.choice(key, _SWITCH):
                 self._settings[key] = switch == "on"
         if launch := spec.choice("launch", _LAUNCHES):
@@ -80,7 +80,13 @@ class Wgpu(GraphAdapter):
 
     def build(self, model: Graph) -> Built:
         engine = self._engine(model, self._index, **self._settings)
-        return Built(engine.run, lambda: [(label, "") for label in engine.on_host], engine.profile, loop=engine.loop)
+        return Built(
+            engine.run,
+            lambda: [(label, "") for label in engine.on_host],
+            engine.profile,
+            loop=engine.loop,
+            run_keeping=engine.run,
+        )
 
     def remedies(self) -> list[Remedy]:
         remedies = []

@@ -101,7 +101,7 @@ class _Round:
     """Runs of one plan that are submitted one after another, and waited for together."""
 
     def __init__(self, player: Player, carried: Mapping[str, str], state: Mapping[str, Handle]) -> None:
-        self._player, plan = player, player.plan
+        self._player, self._home, plan = player, player.home, player.plan
         self._inputs = [transfer for transfer in plan.inputs if transfer.name not in state]
         self._outputs = [transfer for transfer in plan.outputs if transfer.name not in carried]
         if plan.faults:
@@ -115,9 +115,6 @@ class _Round:
         kept = ((transfer, state[carried[transfer.name]]) for transfer in plan.outputs if transfer.name in carried)
         self._keep = [(self._home(transfer), buffer, buffer.size) for transfer, buffer in kept]
         self._slots: list[_Slot] = []
-
-    def _home(self, transfer: Transfer) -> Handle:
-        return self._player.ranges[transfer.buffer][0]
 
     def _slot(self, number: int) -> _Slot:
         if number == len(self._slots):

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import wait
+from typing import TypeAlias
 
 import numpy as np
 
+from ulpine.engine.device_array import fetched
 from ulpine.engine.gpu import native
 from ulpine.engine.gpu.device import Device, blaming
 from ulpine.engine.gpu.memory import WORKING, Allocations, Pool, upload
 from ulpine.engine.gpu.native import Copy, Handle
-from ulpine.engine.plan import ALIGNMENT, FAULTS, SIZES, Dispatch, Plan, Transfer, fill, naming
+from ulpine.engine.gpu.shelf import Shelf, move_of
+from ulpine.engine.plan import ALIGNMENT, FAULTS, SIZES, Dispatch, Plan, Transfer, corner, fill, naming
 from ulpine.errors import BackendError
 from ulpine.numerics.formats import Array, DType
+from ulpine.ops.record import Value
 
 # wgpu 0.33 never frees unsubmitted commands, nor their kernels. So a plan that runs only a few times leaves none.
 _RUNS_BEFORE_RECORDING_AHEAD = 4
@@ -23,15 +26,12 @@ _SHARED_COPY = 1 << 20  # bytes for each thread, where a large tensor is copied 
 _COPIERS = 8
 # Each timed dispatch is a pass, which takes two command buffers. Metal loses the device at 4,096 unsubmitted ones.
 _CLOCKED = 512
+_Route: TypeAlias = tuple[frozenset[str], frozenset[str]]  # the inputs and the outputs that never leave the device
 
 
-def _nbytes(transfer: Transfer) -> int:
-    return -(-math.prod(transfer.shape) * transfer.stored.itemsize // 4) * 4
-
-
-def _touched(transfer: Transfer) -> Array:
+def _touched(shape: Sequence[int], dtype: DType) -> Array:
     """An array for a result. The system hands over its pages now, while the GPU works, and not during the copy."""
-    result = np.empty(transfer.shape, transfer.dtype)
+    result = np.empty(shape, dtype)
     result.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] = 0
     return result
 
@@ -65,19 +65,27 @@ class Player:
         self._owned = Allocations(self.device)
         self._recorded: Handle = None
         self._idle, self._runs = False, 0
+        self._shelf = Shelf(self.device, ())
 
-    def _reset(self) -> None:
-        """Makes what a run needs in a known state: before the first, and after one that was cut short."""
+    def _reset(self, route: _Route) -> None:
+        """Makes what a run needs in a known state: before the first, after one that was cut short, for a new route."""
         self.rest()
+        self._route, (on_device, keep) = route, route
+        self._shelf = Shelf(self.device, [transfer for transfer in self.plan.outputs if transfer.name in keep])
+        self._sent = [transfer for transfer in self.plan.inputs if transfer.name not in on_device]
+        self._received = [transfer for transfer in self.plan.outputs if transfer.name not in keep]
         # Staging buffers are kept. Those for inputs are mapped between runs, and those for outputs only to be read.
-        self._uploads = [self._staging(transfer, upwards=True) for transfer in self.plan.inputs]
-        self._downloads = [self._staging(transfer, upwards=False) for transfer in self.plan.outputs]
+        self._uploads = [self._staging(transfer, upwards=True) for transfer in self._sent]
+        self._downloads = [self._staging(transfer, upwards=False) for transfer in self._received]
         if self.plan.faults:
             self.device.handle.queue.write_buffer(self.ranges[FAULTS][0], 0, bytes(4))
             self._downloads.append((self.ranges[FAULTS][0], self.device.buffer(4, "MAP_READ|COPY_DST"), 4))
 
+    def home(self, transfer: Transfer) -> Handle:
+        return self.ranges[transfer.buffer][0]
+
     def _staging(self, transfer: Transfer, upwards: bool) -> Copy:
-        buffer, nbytes = self.ranges[transfer.buffer][0], _nbytes(transfer)
+        buffer, nbytes = self.home(transfer), transfer.nbytes
         with blaming(f"tensor {transfer.name}: {nbytes:,} bytes could not be allocated"):
             if upwards:
                 return self._owned.buffer(nbytes, "MAP_WRITE|COPY_SRC", mapped=True), buffer, nbytes
@@ -98,35 +106,48 @@ class Player:
                 groups.append(native.bind_group(self.device.handle, self.device.layout(dispatch.bindings)[0], ranges))
         return groups
 
-    def run(self, values: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, values: Mapping[str, Value], keep: Collection[str] = ()) -> dict[str, Value]:
+        """The outputs named in `keep` stay on the device."""
         handle = self.device.handle
         with self.device.using(self.subject):
-            self._stage(values)
+            self._stage(values, keep)
             native.submit(handle, self._recorded or self._record())
+            kept = self._shelf.keep(self.home, values)
             # Commands cannot be replayed, so those of the next run are recorded while the GPU works on this one.
             self._runs += 1
             self._recorded = self._record() if self._runs >= _RUNS_BEFORE_RECORDING_AHEAD else None
-            return self._collect()
+            return self._collect(values) | kept
 
     def _record(self) -> Handle:
         return native.record(self.device.handle, self.steps, self._uploads, self._downloads)
 
-    def begin(self, values: Mapping[str, Array]) -> None:
+    def begin(self, values: Mapping[str, Value], keep: Collection[str] = ()) -> None:
         """With `end`, brackets a run whose steps the caller submits itself."""
-        self._stage(values)
+        self._stage(values, keep)
         native.submit(self.device.handle, native.record(self.device.handle, before=self._uploads))
 
-    def end(self) -> dict[str, Array]:
+    def end(self, values: Mapping[str, Value]) -> dict[str, Value]:
         native.submit(self.device.handle, native.record(self.device.handle, after=self._downloads))
-        return self._collect()
+        return self._shelf.keep(self.home, values) | self._collect(values)
 
-    def _stage(self, values: Mapping[str, Array]) -> None:
-        if not self._idle:
-            self._reset()
+    def _stage(self, values: Mapping[str, Value], keep: Collection[str]) -> None:
+        """Fills the staging buffers, and copies the inputs that are on the device already to their places."""
+        moves = {
+            t.name: move for t in self.plan.inputs if (move := move_of(values[t.name], self.device, t, self.home(t)))
+        }
+        route = frozenset(moves), frozenset(keep)
+        if not self._idle or route != self._route:
+            self._reset(route)
         self._idle = False
-        for transfer, (staging, _, _) in zip(self.plan.inputs, self._uploads, strict=True):
-            self._copy(native.mapped(staging), values[transfer.name], transfer.stored, f"tensor {transfer.name}")
+        for transfer, (staging, _, _) in zip(self._sent, self._uploads, strict=True):
+            value, subject = fetched(values[transfer.name]), f"tensor {transfer.name}"
+            if value.shape == transfer.shape:
+                self._copy(native.mapped(staging), value, transfer.stored, subject)
+            else:
+                fill(native.mapped(staging), value, transfer.stored, subject, transfer.shape)
             native.unmap(staging)
+        if moves:
+            native.submit(self.device.handle, native.record(self.device.handle, before=list(moves.values())))
 
     def _copy(self, sink: Array, value: Array, stored: DType, subject: str) -> None:
         """`fill`, on several threads if the array is large."""
@@ -144,15 +165,15 @@ class Player:
         for done in copies:
             done.result()
 
-    def _collect(self) -> dict[str, Array]:
+    def _collect(self, values: Mapping[str, Value]) -> dict[str, Value]:
         readable = [staging for _, staging, _ in self._downloads]
-        results = {transfer.name: _touched(transfer) for transfer in self.plan.outputs}
+        results = {transfer.name: _touched(transfer.true_shape(values), transfer.dtype) for transfer in self._received}
         native.map_all(self.device.handle, [staging for staging, _, _ in self._uploads], readable)
-        for transfer, staging in zip(self.plan.outputs, readable, strict=False):
-            result = results[transfer.name].reshape(-1)
-            elements = native.mapped(staging).view(transfer.stored)[: result.size]
-            if transfer.dtype == transfer.stored:
-                self._copy(result.view(np.uint8), elements, transfer.dtype, f"tensor {transfer.name}")
+        for transfer, staging in zip(self._received, readable, strict=False):
+            result = results[transfer.name]
+            elements = corner(native.mapped(staging), transfer.stored, transfer.shape, result.shape)
+            if transfer.dtype == transfer.stored and elements.flags.c_contiguous:
+                self._copy(result.reshape(-1).view(np.uint8), elements, transfer.dtype, f"tensor {transfer.name}")
             else:
                 np.copyto(result, elements, casting="unsafe")
         fault = int(native.mapped(readable[-1]).view(np.uint32)[0]) if self.plan.faults else 0
@@ -180,4 +201,4 @@ class Player:
                 encoder.resolve_query_set(clock, 0, 2 * len(steps), stamps, 0)
                 handle.queue.submit([encoder.finish()])
                 ticks += np.diff(np.frombuffer(handle.queue.read_buffer(stamps), np.int64))[::2].tolist()
-            return self.end(), [count * native.seconds_per_tick(handle) for count in ticks]
+            return self.end(values), [count * native.seconds_per_tick(handle) for count in ticks]

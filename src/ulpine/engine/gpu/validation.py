@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -11,22 +11,22 @@ from ulpine.engine.gpu.device import blaming
 from ulpine.engine.gpu.player import Player
 from ulpine.engine.plan import Binding, naming
 from ulpine.errors import BackendError
-from ulpine.numerics.formats import Array
+from ulpine.ops.record import Value
 
 _POISONS = (0xA5, 0x5A)  # a true result may equal one of these in every byte, but not both
 
 
-def run_validated(player: Player, values: Mapping[str, Array]) -> dict[str, Array]:
+def run_validated(player: Player, values: Mapping[str, Value], keep: Collection[str] = ()) -> dict[str, Value]:
     complaint = ""
     with player.device.using(player.subject):
-        player.begin(values)
+        player.begin(values, keep)
         for dispatch, step in zip(player.plan.dispatches, player.steps, strict=True):
             with blaming(f"{naming(dispatch.nodes)}: kernel {dispatch.kernel} failed"):
                 missed = _unwritten(player, step, [binding for binding in dispatch.bindings if binding.fills])
             if missed:
                 complaint = f"{naming(dispatch.nodes)}: kernel {dispatch.kernel} left {missed} elements unwritten"
                 break
-        results = player.end()
+        results = player.end(values)
     if complaint:
         raise BackendError(complaint)
     return results

@@ -47,8 +47,8 @@ def _is_hidden(bias: Scalar) -> Scalar:
     return fn.is_infinite(bias) & (bias < 0)
 
 
-def _bias(op: Op, queries: int, keys: int) -> Tensor | None:
-    """What is added to the scores: −∞ for a key that a query does not see."""
+def bias_of(op: Op, queries: int, keys: int, cached: Scalar) -> Tensor | None:
+    """What is added to the scores: −∞ for a key that a query does not see. `cached` of the keys are of the past."""
     mask, past, lengths = op.optional(3), op.optional(4), op.optional(6)
     left, right = op.attr("left_window_size", -1), 0 if op.attr("is_causal") else op.attr("right_window_size", -1)
     if mask is None and lengths is None and max(left, right) < 0:
@@ -65,7 +65,7 @@ def _bias(op: Op, queries: int, keys: int) -> Tensor | None:
         return build.padded(mask, (*at, point[3]), -math.inf).to("f32")
 
     def element(point: Point) -> Scalar:
-        behind = position(point[2] - point[3] + (past.shape[2] if past else 0))
+        behind = position(point[2] - point[3]) + cached
         visible: list[Scalar] = [TRUE]
         if lengths is not None:
             length = lengths[point[0]].to("i32")
@@ -103,13 +103,18 @@ def attend(op: Op, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, may_hid
     return Attended(scores, capped, masked, shares, y)
 
 
+def hides_whole_rows(op: Op) -> bool:
+    """Whether a query may see no key."""
+    return bool(op.optional(3) or op.optional(6)) or op.attr("left_window_size", -1) >= 0
+
+
 @rule("Attention")
 def attention(op: Op) -> list[Tensor]:
     q = split_heads(op[0], op.attr("q_num_heads"))
     k, v = (split_heads(op[index], op.attr("kv_num_heads")) for index in (1, 2))
     if op.optional(4):
         k, v = build.concatenate([op[4], k], 2), build.concatenate([op[5], v], 2)
-    may_hide_all = bool(op.optional(3) or op.optional(6)) or op.attr("left_window_size", -1) >= 0
-    stages = attend(op, q, k, v, _bias(op, q.shape[2], k.shape[2]), may_hide_all)
+    cached = Literal("i32", op[4].shape[2] if op.optional(4) else 0)
+    stages = attend(op, q, k, v, bias_of(op, q.shape[2], k.shape[2], cached), hides_whole_rows(op))
     y = merged_heads(stages.y) if op[0].rank == 3 else stages.y
     return [y, k, v, as_type(stages[:4][op.attr("qk_matmul_output_mode", 0)], q)]

@@ -48,7 +48,7 @@ def _unpadded(mask: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
     return build.view(shape, BOOL, element)
 
 
-def _attend_padded(op: Op, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def attend_with_mask(op: Op, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """The heads' merged result. Input 5 is a bias of the scores, in both operators that come here."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     shape = (batch, heads if op.optional(5) else 1, queries, keys)
@@ -76,7 +76,7 @@ def projected_attention(op: Op) -> list[Tensor]:
     q, k, v = (split_heads(part, op.attr("num_heads")) for part in _parts(projected, widths))
     if past := op.optional(4):
         k, v = (build.concatenate([at_position(past, 0, index), new], 2) for index, new in enumerate((k, v)))
-    y = _attend_padded(op, q, k, v, op.optional(3))
+    y = attend_with_mask(op, q, k, v, op.optional(3))
     return [y, stacked([k, v], 0)] if op.wants(1) else [y]
 
 
@@ -106,7 +106,7 @@ def multi_head_attention(op: Op) -> list[Tensor]:
         op.refuse(["unidirectional"])
     if op.optional(6):
         k, v = build.concatenate([op[6], k], 2), build.concatenate([op[7], v], 2)
-    return [_attend_padded(op, q, k, v, op.optional(4)), k, v]
+    return [attend_with_mask(op, q, k, v, op.optional(4)), k, v]
 
 
 def _grouped_heads(op: Op, positions: Tensor) -> list[Tensor]:
@@ -115,7 +115,8 @@ def _grouped_heads(op: Op, positions: Tensor) -> list[Tensor]:
     width = op[0].shape[-1] // sum(counts)
     given = [op[0], op[1], op[2]] if op.optional(1) else _parts(op[0], [count * width for count in counts])
     parts = [split_heads(part, count) for part, count in zip(given, counts, strict=True)]
-    tables = [rows_at(op[index], positions) for index in (7, 8)] if op.attr("do_rotary") else []
+    # As views, the tables' rows cost no dispatch of their own in each layer for each token.
+    tables = [rows_at(op[index], positions, as_view=True) for index in (7, 8)] if op.attr("do_rotary") else []
     for index, name in enumerate(("q_norm_epsilon", "k_norm_epsilon")):
         if weight := op.optional(14 + index):
             norm = standardised(parts[index], [3], op.attr(name, op.attr("qk_norm_epsilon", 1e-6)), centred=False)
@@ -162,14 +163,19 @@ def _grouped_bias(op: Op, pasts: Tensor, lengths: Tensor, keys: int, sinks: Tens
 
 @rule("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(op: Op) -> list[Tensor]:
+    tokens, (keys,) = op[0].shape[1], op.integers(6)
+    return grouped(op, keys, Literal("i32", tokens), first_prompt=tokens == keys)
+
+
+def grouped(op: Op, keys: int, count: Scalar, first_prompt: bool) -> list[Tensor]:
+    """`count` of the tokens are new. In a `first_prompt`, the shorter prompts of the batch are padded on the right."""
     op.refuse(["sliding_window_cache", "qk_output"], [12, 13, 16])
     if op.optional(3) and op[3].dtype != op[0].dtype:
         raise UnsupportedError("a quantised cache")
-    (batch, tokens), (keys,) = op[0].shape[:2], op.integers(6)
-    first_prompt = tokens == keys  # shorter prompts of the batch are then padded on the right
+    batch, tokens = op[0].shape[:2]
     last = build.reshape(op[5], (batch,))
     lengths = build.view((batch,), INT32, lambda p: last.at(p).to("i32") + 1)
-    pasts = build.view((batch,), INT32, lambda p: fn.maximum(lengths.at(p) - tokens, 0))
+    pasts = build.view((batch,), INT32, lambda p: fn.maximum(lengths.at(p) - count, 0))
     pasts = build.full((batch,), INT32, 0) if first_prompt else pasts
     positions = op.optional(9) or counted_from(pasts, tokens)
     if op.optional(9) and first_prompt:  # then only the first position is read

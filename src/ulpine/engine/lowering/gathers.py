@@ -45,7 +45,7 @@ def gather(op: Op) -> Tensor:
     return rows_at(op[0], op[1], axis_of(op.attr("axis", 0), op[0].rank))
 
 
-def rows_at(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+def rows_at(x: Tensor, indices: Tensor, axis: int = 0, *, as_view: bool = False) -> Tensor:
     sizes = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if isinstance(indices, Constant) and indices.size == 1:
         index = indices.value.item()
@@ -57,7 +57,7 @@ def rows_at(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         index = indices.at(point[axis : axis + indices.rank])
         return gathered(x, (*point[:axis], index, *point[axis + indices.rank :]))
 
-    return build.compute(sizes, x.dtype, element)
+    return (build.view if as_view else build.compute)(sizes, x.dtype, element)
 
 
 def element_axis(op: Op) -> int:

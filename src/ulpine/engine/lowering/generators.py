@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -25,8 +26,12 @@ def _sizes(op: Op) -> list[int]:
 
 @rule("ConstantOfShape")
 def constant_of_shape(op: Op) -> Tensor:
+    return filled(op, _sizes(op))
+
+
+def filled(op: Op, shape: Sequence[int]) -> Tensor:
     value = op.attr("value", np.zeros(1, np.float32))
-    return build.full(_sizes(op), value.dtype, value.item())
+    return build.full(shape, value.dtype, value.item())
 
 
 @rule("Range")

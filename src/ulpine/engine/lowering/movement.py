@@ -114,9 +114,13 @@ def slice_(op: Op) -> Tensor:
     axes, steps = op.integers(3, "axes") or range(len(starts)), op.integers(4) or [1] * len(starts)
     ranges = [range(size) for size in x.shape]
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        # Unlike Python, ONNX clamps a start before the first element to that element, even when going backwards.
-        ranges[axis] = ranges[axis][max(start, -x.shape[axis]) : end : step]
+        ranges[axis] = sliced(ranges[axis], start, end, step)
     return build.strided(x, ranges)
+
+
+def sliced(whole: range, start: int, end: int, step: int) -> range:
+    # Unlike Python, ONNX clamps a start before the first element to that element, even when going backwards.
+    return whole[max(start, -len(whole)) : end : step]
 
 
 @rule("Split")

@@ -79,14 +79,18 @@ _OF_FLOATS: dict[str, Callable[[Tensor, Collection[int]], Tensor]] = {
 }
 
 
+def reduced_axes(op: Op) -> set[int]:
+    rank = op[0].rank
+    axes = {axis_of(axis, rank) for axis in op.integers(1, "axes")} if rank else set()
+    return axes if axes or op.attr("noop_with_empty_axes") else set(range(rank))
+
+
 @rule(*_REDUCTIONS, *_OF_FLOATS)
 def reduction(op: Op) -> Tensor:
     x = op[0]
     if op.node.op in _OF_FLOATS and x.kind != "f32":
         raise UnsupportedError("a real function of integers, whose truncation float32 could tip")
-    axes = {axis_of(axis, x.rank) for axis in op.integers(1, "axes")} if x.rank else set()
-    if not axes and not op.attr("noop_with_empty_axes"):
-        axes = set(range(x.rank))
+    axes = reduced_axes(op)
     if x.kind == "bool":
         identity = op.node.op == "ReduceMin"
         flips = fold("max", mapped(lambda value: (value ^ identity).to("i32"), x, INT32), axes)
@@ -99,11 +103,14 @@ def reduction(op: Op) -> Tensor:
     return result if op.attr("keepdims", 1) else build.reshape(result, kept)
 
 
+def softmax_axes(op: Op) -> range:
+    axis = axis_of(op.attr("axis", -1 if op.opset >= 13 else 1), op[0].rank)
+    return range(axis, axis + 1 if op.opset >= 13 else op[0].rank)
+
+
 @rule("Softmax", "LogSoftmax")
 def softmax(op: Op) -> Tensor:
-    x = op[0]
-    axis = axis_of(op.attr("axis", -1 if op.opset >= 13 else 1), x.rank)
-    axes = [axis] if op.opset >= 13 else range(axis, x.rank)
+    x, axes = op[0], softmax_axes(op)
     if op.node.op == "Softmax":
         return build.softmax(x, axes)
     shifted = pointwise(operator.sub, x, fold("max", x, axes), dtype=FLOAT)

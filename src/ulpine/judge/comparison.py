@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -13,6 +12,7 @@ from ulpine.graph.evaluate import stored
 from ulpine.numerics.compare import distance, largest_distance, magnitude, scores, worst
 from ulpine.numerics.formats import Array, DType, format_of, is_float
 from ulpine.ops.record import Value
+from ulpine.threads import Lazy
 
 Tensors: TypeAlias = Mapping[str, Value]
 
@@ -46,29 +46,33 @@ class Comparison:
     def _range(self) -> float:
         return min(self.largest or np.inf, format_of(self.dtype).largest if is_float(self.dtype) else np.inf)
 
-    @cached_property
+    @Lazy
     def gap(self) -> Array:
         return distance(self.got, self.exact, self._range)
 
-    @cached_property
+    @Lazy
+    def _widest_gap(self) -> float:
+        return worst(self.gap) if "gap" in vars(self) else largest_distance(self.got, self.exact, self._range)
+
+    @Lazy
     def bound(self) -> Array | float:
         return self.find_bound()
 
-    @cached_property
+    @Lazy
     def _elementwise(self) -> Array:
         shares = scores(self.gap, self.bound)
-        if is_float(self.got.dtype) and not np.isfinite(self.got).all():
-            shares = np.where(~np.isfinite(self.got) & ~(self.gap <= _NEAR_OVERFLOW * self._range), np.inf, shares)
+        if is_float(self.got.dtype) and self._widest_gap > _NEAR_OVERFLOW * self._range:
+            shares = np.where(~np.isfinite(self.got) & (self.gap > _NEAR_OVERFLOW * self._range), np.inf, shares)
         return shares if self.unbounded is None else np.where(self.unbounded, 0, shares)
 
-    @cached_property
+    @Lazy
     def _mean_score(self) -> float:
         if self.mean_bound is None:
             return 0.0
         shares = scores(self.gap, self.mean_bound)[np.isfinite(self.mean_bound)]
         return float(np.partition(shares, -_OUTLIERS)[:-_OUTLIERS].mean()) if shares.size > 4 * _OUTLIERS else 0.0
 
-    @cached_property
+    @Lazy
     def fails_on_average(self) -> bool:
         """Whether the tensor as a whole is too far off, though no one element is."""
         return self._mean_score > 1 and worst(self._elementwise) <= 1
@@ -85,7 +89,7 @@ class Comparison:
         """Each element's error as a share of the allowance."""
         return scores(self.gap, self.allowance) if self.fails_on_average else self._elementwise
 
-    @cached_property
+    @Lazy
     def score(self) -> float:
         """Above 1 is a violation; 0 for the correctly rounded result, which needs no bound."""
         if self.misshapen:
@@ -98,17 +102,16 @@ class Comparison:
     def passes(self) -> bool:
         return self.score <= 1
 
-    @cached_property
+    @Lazy
     def _magnitude(self) -> float:
         return magnitude(self.exact)
 
-    @cached_property
+    @Lazy
     def error(self) -> float:
         """The largest error as a share of the largest exact magnitude."""
         if self.misshapen:
             return np.inf
-        largest = worst(self.gap) if "gap" in vars(self) else largest_distance(self.got, self.exact, self._range)
-        return largest / (self._magnitude or 1.0) if largest else 0.0
+        return self._widest_gap / (self._magnitude or 1.0) if self._widest_gap else 0.0
 
     def sensitivity(self) -> tuple[float, int]:
         """The smallest relative fault that would fail, and the number of ill-conditioned elements left out of that."""

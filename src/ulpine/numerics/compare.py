@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from ulpine.numerics.formats import Array, is_float
+from ulpine.numerics.formats import Array, converted, is_float
 
 _BLOCK = 2**16  # elements: half a megabyte of float64 stays in a core's cache
 _PEERS = 10  # binades: one element in a thousand is by chance this much smaller than its like
@@ -30,7 +30,7 @@ def distance(got: Array, exact: Array, largest: float = np.inf) -> Array:
         wide = np.complex128 if "c" in (got.dtype.kind, exact.dtype.kind) else np.float64
         return np.asarray(np.maximum(np.abs(got.astype(wide) - exact.astype(wide)), unequal))
     with np.errstate(invalid="ignore", over="ignore"):
-        gap = np.asarray(np.subtract(got, exact, dtype=np.float64))
+        gap = np.asarray(np.subtract(_without_half(got), _without_half(exact), dtype=np.float64))
         np.abs(gap, out=gap)
         if gap.size and not np.isfinite(gap.max()):
             odd = ~np.isfinite(gap)
@@ -38,6 +38,10 @@ def distance(got: Array, exact: Array, largest: float = np.inf) -> Array:
             short = np.where(np.isinf(g) & np.isfinite(e), np.maximum(largest - np.sign(g) * e, 0), np.inf)
             gap[odd] = np.where((g == e) | (np.isnan(g) & np.isnan(e)), 0, short)
     return gap
+
+
+def _without_half(x: Array) -> Array:
+    return converted(x, np.float32) if x.dtype == np.float16 else x
 
 
 def largest_distance(got: Array, exact: Array, largest: float = np.inf) -> float:
@@ -53,7 +57,7 @@ def largest_distance(got: Array, exact: Array, largest: float = np.inf) -> float
 
 def _largest_in_block(got: Array, exact: Array, largest: float) -> float:
     if exact.dtype == np.float64 and is_float(got.dtype):
-        gap = got.astype(np.float64)
+        gap = _without_half(got).astype(np.float64)
         with np.errstate(invalid="ignore", over="ignore"):
             gap -= exact
         if math.isfinite(top := float(np.abs(gap, out=gap).max())):
@@ -81,7 +85,7 @@ def magnitude(x: Array) -> float:
     if not x.size or x.dtype.kind in "OUS":
         return 0.0
     x = np.abs(x) if x.dtype.kind == "c" else x
-    x = x if x.dtype.kind in "iu" or x.dtype in (np.float32, np.float64) else x.astype(np.float32)
+    x = x if x.dtype.kind in "iu" or x.dtype in (np.float32, np.float64) else converted(x, np.float32)
     top = max(-float(x.min()), float(x.max()))
     return top if np.isfinite(top) else worst(np.abs(x[np.isfinite(x)]))
 

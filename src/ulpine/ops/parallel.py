@@ -10,11 +10,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from ulpine.threads import CORES
+
 T = TypeVar("T")
 
-# With fewer cores, the callers' own threads already keep them busy. With more, memory cannot feed them.
-_FEWEST, _MOST = 4, 32
-CORES = min(os.cpu_count() or 1, _MOST)
+_FEWEST = 4  # cores. With fewer, the callers' own threads already keep them busy
 
 
 @cache

@@ -13,11 +13,12 @@ from ulpine.errors import NoReferenceError
 from ulpine.judge.comparison import Comparison, Comparisons, pairs
 from ulpine.judge.precision.arithmetic import Precision, coarsest, is_float_tensor, is_small_whole, store_error
 from ulpine.numerics.compare import distance, finite_part
-from ulpine.numerics.formats import FLOAT32, Array, format_of, is_float
+from ulpine.numerics.formats import FLOAT32, Array, format_of, is_float, widen
 from ulpine.ops import compute
 from ulpine.ops.block_quantized import int8_error
 from ulpine.ops.mistakes import with_operand
 from ulpine.ops.record import Call, Errors, Result, Value
+from ulpine.ops.term import both
 from ulpine.ops.traits import Trait, has, summed_axis
 
 # The transforms of Winograd F(4×4, 3×3) scale values by up to 100 and back; cuDNN stays far inside this margin.
@@ -36,16 +37,16 @@ def compare_node(
     got: Sequence[Value],
     precision: Precision,
     results: Sequence[Result] | None = None,
-    errors: Errors = (),
+    static: Collection[str] | None = None,
 ) -> Comparisons:
-    """Each delivered output beside the exact one. `errors` bounds how far the operands read are from those given."""
+    """Each delivered output beside the exact one. Given the `static` tensors, the others are uncertain."""
     results = compute(call) if results is None else results
-    spreads = cache(partial(_propagated, call, results, errors))
+    spreads = cache(lambda: _propagated(call, results, operand_errors(call, precision, static or ())))
     largest = precision.storage.largest if precision.storage else None
 
     def bound(index: int, result: Result) -> Array | float:
         own = node_bound(call, result, precision)
-        return own + spreads()[index] if any(error is not None for error in errors) else own
+        return own if static is None else own + spreads()[index]
 
     comparisons = []
     for index, result in enumerate(permitted(results, got)):
@@ -126,7 +127,7 @@ def shifted(value: Array, shift: Array | float) -> Array:
     """`value + shift`: in float64 for floats, and within the type for the others."""
     if is_float(value.dtype):
         with np.errstate(invalid="ignore"):
-            return np.asarray(value.astype(np.float64, copy=False) + shift)
+            return np.asarray(widen(value) + shift)
     if value.dtype == bool:
         return np.asarray(value.astype(np.float64) + shift > 0.5)
     if value.dtype.kind not in "iu":
@@ -149,14 +150,19 @@ def _at_loudest(call: Call) -> Call:
 def _propagated(call: Call, results: Sequence[Result], errors: Errors) -> list[Array | float]:
     """How far each result can move when the operands are off by `errors`. Without a rule, the reference is rerun."""
     spreads: list[Array | float] = [0.0] * len(results)
+    if all(error is None for error in errors):
+        return spreads
+    if has(call.node, Trait.ADDS):
+        return [both(*errors)]
     plain = [i for i, result in enumerate(results) if not result.spread and isinstance(result.value, np.ndarray)]
     for operand, error in enumerate(errors if plain else ()):
         if error is None:
             continue
         rng = np.random.default_rng(0)
         draws = _DRAWS if any(_is_selection(call, results[i]) for i in plain) else 0
+        ends = (1.0,) if has(call.node, Trait.WHOLE | Trait.MOVES) else (1.0, -1.0)  # those are linear in each operand
         moves: list[Array | float] = [0.0] * len(results)
-        for signs in (1.0, -1.0, *(rng.choice([-1.0, 1.0], error.shape) for _ in range(draws))):
+        for signs in (*ends, *(rng.choice([-1.0, 1.0], error.shape) for _ in range(draws))):
             with suppress(NoReferenceError):
                 moved = compute(with_operand(call, operand, shifted(call.values[operand], signs * error)))
                 for i in plain:

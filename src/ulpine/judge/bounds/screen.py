@@ -11,7 +11,7 @@ from ulpine.judge.comparison import Tensors, pairs
 from ulpine.judge.precision.arithmetic import Precision, coarsest
 from ulpine.judge.trace import Trace
 from ulpine.numerics.compare import distance, finite_part, unmasked
-from ulpine.numerics.formats import BFLOAT16, FLOAT32, Array, format_of, is_float
+from ulpine.numerics.formats import BFLOAT16, FLOAT32, Array, converted, format_of, is_float
 from ulpine.ops.node import Node
 from ulpine.ops.traits import Trait, has
 
@@ -24,14 +24,17 @@ _MARGIN = 2
 _TAIL = 16
 # One rounding deviates by u/4 on average, and two runs round each node twice between them. The rest is margin.
 _OF_ROUNDINGS = 0.6
+_STRIDE = 17  # a large tensor's typical size is taken from a sample. A prime meets every channel
 _INT8 = 2.0**-8
 _QUANTISED_TAIL = 0.3  # one flipped code, where typical codes are 3
 _SAMPLES_APART = 3  # two samples of a backend's rounding differ by √2 times their error
+_CHAOS = 2.5  # behind many quantisers, one run's error depends that much on how early its first code flipped
 ILL_CONDITIONED = 0.1  # a mean deviation at which rounding, not the signal, decides an element
 
 
-def typical_size(x: Array) -> float:
+def _typical_size(x: Array) -> float:
     """The mean magnitude of the elements that are neither zero, masked nor special."""
+    x = x.reshape(-1)[:: _STRIDE if x.size > _STRIDE * 2**12 else 1]
     sizes = np.abs(x)
     total = float(sizes.sum())
     if not math.isfinite(total) or (x.size and x.min() < -1e3):
@@ -43,14 +46,16 @@ def typical_size(x: Array) -> float:
 def centred(x: Array) -> Array:
     """Values as signed floats: quantised codes have their zero point taken off."""
     if is_float(x.dtype):
-        return x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
+        return x if x.dtype == np.float64 else converted(x, np.float32)
     return np.asarray(x.astype(np.float32) - np.float32(np.median(x.flat[:: max(x.size // 4096, 1)])))
 
 
 def scale_of(x: Array) -> Array:
     """What each element's deviation is measured against."""
     x = centred(x)
-    return np.asarray(finite_part(np.abs(x)) + max(typical_size(x), FLOAT32.tiny))
+    scale = np.asarray(finite_part(np.abs(x)))
+    scale += max(_typical_size(x), FLOAT32.tiny)
+    return scale
 
 
 def expected_noise(trace: Trace, nodes: Iterable[tuple[Node, Precision]]) -> float:
@@ -84,7 +89,7 @@ def within_noise(got: Tensors, sample: Tensors, limit: float, *, quantised: bool
     return resolution(limit)
 
 
-def within_sample(got: Tensors, sample: Tensors, exact: Tensors) -> float | None:
+def within_sample(got: Tensors, sample: Tensors, exact: Tensors, *, chaotic: bool = False) -> float | None:
     """Likewise, with the limit taken from how far `sample`, which was judged node by node, is from float64."""
     widest = 0.0
     for output, value in sample.items():
@@ -93,7 +98,10 @@ def within_sample(got: Tensors, sample: Tensors, exact: Tensors) -> float | None
         exacts = {name: right for name, _, right in pairs(output, value, exact.get(output))}
         for name, mine, theirs in pairs(output, got[output], value):
             right = exacts.get(name, theirs)
-            limit, own = _measured(theirs, right) if is_float(theirs.dtype) and right.shape == theirs.shape else (0, 0)
+            limit, own = (
+                _measured(theirs, right) if is_float(theirs.dtype) and right.shape == theirs.shape else (0.0, 0.0)
+            )
+            limit *= _CHAOS if chaotic else 1
             if not _is_near(mine, theirs, limit, _TAIL * limit, own):
                 return None
             widest = max(widest, limit)
@@ -112,12 +120,16 @@ def _measured(sample: Array, exact: Array) -> tuple[float, Array | float]:
     return limit, np.where(deviations > _TAIL * usual, _SAMPLES_APART * deviations, 0)
 
 
+def _has_same_bytes(one: Array, other: Array) -> bool:
+    return all(a.tobytes() == b.tobytes() for a, b in ((one.flat[:1024], other.flat[:1024]), (one, other)))
+
+
 def _is_near(
     got: Array, sample: Array, limit: float, tail: float, own: Array | float = 0.0, *, has_codes: bool = False
 ) -> bool:
     if got.shape != sample.shape:
         return False
-    if got.dtype == sample.dtype and got.dtype.kind != "O" and got.tobytes() == sample.tobytes():
+    if got.dtype == sample.dtype and got.dtype.kind != "O" and _has_same_bytes(got, sample):
         return True
     if not is_float(sample.dtype):
         gap = distance(got, sample)
@@ -126,7 +138,7 @@ def _is_near(
         if not (has_codes and sample.dtype == np.int32):  # the sums of an integer product are scaled later
             return not gap.any()
     wide = np.float64 if sample.dtype == np.float64 else np.float32
-    mine, theirs = got.astype(wide, copy=False), sample.astype(wide, copy=False)
+    mine, theirs = converted(got, wide), converted(sample, wide)
     deviations = np.asarray(np.abs(np.subtract(mine, theirs)))
     if not np.isfinite(deviations.max(initial=0)):
         deviations = distance(mine, theirs)

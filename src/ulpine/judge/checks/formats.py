@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ulpine.graph.cut import Piece as Subgraph
-from ulpine.judge.bounds.node import compare_node, operand_errors
+from ulpine.judge.bounds.node import compare_node
 from ulpine.judge.comparison import Comparisons, Tensors, failing
 from ulpine.judge.context import Context, is_lone, lone_call
 from ulpine.judge.faults import Failure, Fault, Topic, cause
@@ -28,7 +28,7 @@ def check_formats(context: Context, witnesses: Mapping[str, Failure]) -> list[Fa
         call, results = lone_call(subgraph, got)
         precision = declared.precision[call.node]
         return failing(
-            compare_node(call, results, precision, errors=operand_errors(call, precision, subgraph.graph.weights))
+            compare_node(call, results, replace(precision, narrow_steps=True), static=subgraph.graph.weights)
         )
 
     by_kind: dict[str, list[Node]] = {}

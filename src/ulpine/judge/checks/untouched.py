@@ -37,9 +37,10 @@ from ulpine.judge.record import NodeCheck
 from ulpine.numerics.compare import magnitude
 from ulpine.numerics.formats import is_float
 from ulpine.ops.node import Node
+from ulpine.ops.traits import Trait, has
 
 # Levels in a window. Five hold a product with its bias and a spelled-out Gelu, or a spelled-out layer norm; ten a
-# block of attention. Each level costs a build, so longer windows are for small models and for outputs in doubt.
+# block of attention. Each phase costs a build, so a large model has its groups of up to ten levels in two long phases.
 _SHORT, _MEDIUM, _LONG = 5, 10, 20
 _SMALL_MODEL = 2**25  # bytes of all its tensors
 _COARSE = 2.0**-14  # outputs that cannot show a fault of this size leave the work to windows
@@ -94,8 +95,9 @@ def _check_outputs(search: FusionSearch, influence: Influence, outputs: Tensors,
     sample = {
         name: trace.outputs[name] for name in trace.outputs_free_of(trace.random) & outputs.keys() & trace.exact.keys()
     }
+    is_quantised = any(has(node, Trait.QUANTISES) or context.precision[node].int8 for node in nodes)
     differs = differ(outputs, sample) or bool(trace.random)
-    near = 0.0 if not differs else within_sample(outputs, sample, trace.exact)
+    near = 0.0 if not differs else within_sample(outputs, sample, trace.exact, chaotic=is_quantised)
     if differs and blamed:  # the trace's distance from float64 is then no measure of rounding
         near = within_noise(outputs, sample, expected_noise(trace, [(n, context.precision[n]) for n in nodes]))
         near = near and near / np.sqrt(len(nodes))
@@ -110,9 +112,8 @@ def _check_outputs(search: FusionSearch, influence: Influence, outputs: Tensors,
         return Outcome(sensitivity=max((near or 0.0) * dilution(trace, nodes), finest))
     if differs and (state := check_state(context, outputs, blamed)).faults:
         return state
-    search.sweep(search.phases(_SHORT))
-    if is_small or context.options.thorough:
-        search.sweep(search.phases(_MEDIUM))
+    is_thorough = is_small or context.options.thorough
+    search.sweep([*search.phases(_SHORT), *search.phases(*((_MEDIUM, 1) if is_thorough else (_LONG, _MEDIUM)))])
     if (near is None and not search.faults) or context.options.thorough:
         search.sweep(search.phases(_LONG, _SHORT))
     outcome = Outcome()

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulpine.judge.faults import Topic
 from ulpine.numerics.compare import finite_part
-from ulpine.numerics.formats import BFLOAT16, FLOAT32, TF32, Array, Format, Mode, format_of, is_float
+from ulpine.numerics.formats import BFLOAT16, FLOAT32, TF32, Array, Format, Mode, converted, format_of, is_float
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.node import Node
 from ulpine.ops.record import Call, Result
@@ -106,7 +106,7 @@ def coarsest(*formats: Format | None) -> Format:
 
 def store_error(value: Array, format: Format) -> Array:
     """The most that one rounding to `format` moves each element."""
-    error = np.asarray(finite_part(np.abs(value, dtype=np.float64)))
+    error = np.asarray(finite_part(np.abs(converted(value, np.float64))))
     np.maximum(error, format.tiny, out=error)
     error *= format.u
     return error

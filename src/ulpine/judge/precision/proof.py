@@ -15,9 +15,9 @@ import numpy as np
 
 from ulpine.errors import NoReferenceError
 from ulpine.graph.evaluate import stored
-from ulpine.judge.bounds.node import compare_node, operand_errors, reference
+from ulpine.judge.bounds.node import compare_node, reference
 from ulpine.judge.comparison import Comparison, Comparisons, passes, worst_of
-from ulpine.judge.precision.arithmetic import Precision, is_float_tensor, rounded, store_error
+from ulpine.judge.precision.arithmetic import Precision, coarsest, is_float_tensor, rounded, store_error
 from ulpine.numerics.compare import distance, finite_part
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Array, Format, Mode, format_of, is_float
 from ulpine.ops import has_products
@@ -73,23 +73,19 @@ def judge_node(
     such a format needs fewer values to be proved, but still has to collapse the residual."""
     results = reference(call)
     declared = replace(prior, operands=None, storage=None)
-    plain = compare_node(call, got, declared, results)
-    if passes(plain):
-        return Judged(declared, plain)
+    uncertain = _within(call, got, static, declared, results)
+    if uncertain.passes or worst_of(uncertain.comparisons).misshapen:
+        return uncertain
     if (flushed := _flushed(call)) and passes(comparisons := compare_node(flushed, got, declared)):
         return Judged(declared, comparisons)
-    uncertain = _with_uncertain_operands(call, got, static, declared, results) or Judged(declared, plain)
-    if uncertain.passes or worst_of(plain).misshapen:
-        return uncertain
+    plain = uncertain.comparisons
     telling = is_varied(worst_of(plain).got)
     for format in (f for f in NARROW_FORMATS if telling or f in known or f is prior.format):
         if proof := _collapse(call, got, plain, _variants(call, got, format), declared):
             return proof
     if prior.format is None and (grid := grid_of(plain, known)):
         prior = replace(prior, operands=grid, storage=grid, proof="on-grid")
-    if prior.format and (within := _with_uncertain_operands(call, got, static, prior, results)):
-        return within
-    return uncertain
+    return _within(call, got, static, prior, results) if prior.format else uncertain
 
 
 def confirm(call: Call, got: Sequence[Value], prior: Precision, likely: Rounded) -> Judged | None:
@@ -136,17 +132,17 @@ def _shows(comparison: Comparison, format: Format, is_known: bool) -> bool:
     return not format.holds(stored(comparison.exact, comparison.dtype))
 
 
-def _with_uncertain_operands(
+def _within(
     call: Call, got: Sequence[Value], static: Collection[str], precision: Precision, results: Sequence[Result]
-) -> Judged | None:
-    errors = operand_errors(call, precision, static)
-    is_narrow = any(precision.rounding(call, result).result.bits < FLOAT32.bits for result in results)
-    if all(error is None for error in errors) and not is_narrow and not precision.storage:
-        return None
-    judged = Judged(precision, compare_node(call, got, precision, results, errors))
-    if is_narrow and not precision.narrow_steps and not judged.passes:
-        return _with_uncertain_operands(call, got, static, replace(precision, narrow_steps=True), results)
-    return judged
+) -> Judged:
+    """In 16 bits the operands that the kernel read are uncertain, and its steps may be as narrow as its result."""
+    floats = (format_of(dtype) for dtype in (*call.dtypes, results[0].dtype) if dtype is not None and is_float(dtype))
+    if coarsest(precision.format, FLOAT32, *floats).bits >= FLOAT32.bits and not precision.int8:
+        return Judged(precision, compare_node(call, got, precision, results))
+    judged = Judged(precision, compare_node(call, got, precision, results, static))
+    if precision.narrow_steps or judged.passes:
+        return judged
+    return _within(call, got, static, replace(precision, narrow_steps=True), results)
 
 
 def _collapse(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ulpine.judge.results import NodeResult
+from ulpine.report.html.nodes import ShownNode, worst_of
 
 WIDTH, HEIGHT = 1000, 240
 _LOWEST, _HIGHEST = -18, 3  # decades; figures beyond them are drawn at the edge
@@ -19,15 +19,20 @@ class DepthChart:
     levels: Sequence[tuple[int, float]]  # a decade, and its distance from the top in per cent
     bar_width: float
     allowances: str
+    wider_allowances: str  # those of a narrower format than the declared type
+    formats: Sequence[str]
     accumulated: str
     own: Mapping[str, str]  # by status
-    marks: Mapping[str, str]  # by status, a line through each wrong or unjudged node, whatever its error
+    marks: Mapping[str, str]  # by status, a line through each faulty or unjudged node, whatever its error
+    worst: ShownNode
+    worst_at: tuple[float, float]  # from the left and from the top, in per cent
     width: int = WIDTH
     height: int = HEIGHT
 
 
-def depth_chart(nodes: Sequence[NodeResult]) -> DepthChart | None:
+def depth_chart(shown: Sequence[ShownNode]) -> DepthChart | None:
     """None if there is no error to draw. A log scale has no place for zero, so exact results are left out."""
+    nodes = [each.node for each in shown]
     own = _decades(node.own_error for node in nodes)
     allowances = _decades(node.allowance for node in nodes)
     accumulated = _decades(node.accumulated_error for node in nodes)
@@ -43,19 +48,28 @@ def depth_chart(nodes: Sequence[NodeResult]) -> DepthChart | None:
         return round((top - decade) / (top - bottom) * HEIGHT)
 
     def dots(status: str) -> str:
-        return _path(f"M{x(at)} {y(decade)}h0" for at, decade in own.items() if nodes[at].status == status)
+        return _path(f"M{x(at)} {y(decade)}h0" for at, decade in own.items() if shown[at].status == status)
 
     def marks(status: str) -> str:
-        return _path(f"M{x(at)} 0V{HEIGHT}" for at, node in enumerate(nodes) if node.status == status)
+        return _path(f"M{x(at)} 0V{HEIGHT}" for at, each in enumerate(shown) if each.status == status)
 
+    def bars(wider: bool) -> str:
+        chosen = (at for at in allowances if bool(shown[at].format) == wider)
+        return _path(f"M{x(at)} {HEIGHT}V{y(allowances[at])}" for at in chosen)
+
+    worst = worst_of(shown)
     step = math.ceil((top - bottom + 1) / _MOST_TICKS)
     return DepthChart(
         levels=[(decade, round(y(decade) / HEIGHT * 100, 1)) for decade in range(top, bottom - 1, -step)],
         bar_width=round(min(max(0.8 * WIDTH / len(nodes), 1), _WIDEST_BAR), 2),
-        allowances=_path(f"M{x(at)} {HEIGHT}V{y(decade)}" for at, decade in allowances.items()),
+        allowances=bars(wider=False),
+        wider_allowances=bars(wider=True),
+        formats=sorted({each.format for each in shown} - {""}),
         accumulated=_path(f"{x(at)},{y(decade)} " for at, decade in accumulated.items()),
-        own={status: dots(status) for status in ("sound", "unjudged", "imprecise", "wrong")},
-        marks={status: marks(status) for status in ("unjudged", "wrong")},
+        own={status: dots(status) for status in ("sound", "unjudged", "imprecise", "model-fault", "wrong")},
+        marks={status: marks(status) for status in ("unjudged", "model-fault", "wrong")},
+        worst=shown[worst],
+        worst_at=(round(x(worst) / WIDTH * 100, 1), round(y(own.get(worst, bottom)) / HEIGHT * 100, 1)),
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -34,7 +34,7 @@ class Row:
 
 
 def case_grids(checkup: Checkup, faults: Sequence[Sequence[Sighting]]) -> dict[str, list[Row]]:
-    """The rows of each suite."""
+    """The rows of each suite. Suites and rows with findings come first."""
     numbers: dict[int, int] = {}
     for number, sightings in enumerate(faults, 1):
         for sighting in sightings:
@@ -51,4 +51,17 @@ def case_grids(checkup: Checkup, faults: Sequence[Sequence[Sighting]]) -> dict[s
     for suite, groups in suites.items():
         rows = [Row(name, [cell(group, backend) for backend in checkup.backends]) for name, group in groups.items()]
         grids[suite] = sorted(rows, key=lambda row: row.gravity)
-    return grids
+    return dict(sorted(grids.items(), key=lambda suite: suite[1][0].gravity))
+
+
+def failing_cases(grids: Mapping[str, Sequence[Row]]) -> list[tuple[Outcome, int | None]]:
+    """The gravest first, each with the number of the fault that it shows."""
+    cells = (cell for rows in grids.values() for row in rows for cell in row.cells if cell)
+    cases = (case for cell in cells for case in cell.cases if case[0].status not in ("sound", "unsupported"))
+    return sorted(cases, key=lambda case: STATUSES.index(case[0].status))
+
+
+def search_terms(outcome: Outcome) -> str:
+    """A case is also found by its operators, since a faulty Conv fails cases that are named after other things."""
+    operators = dict.fromkeys(node.place.op for node in outcome.result.nodes)
+    return " ".join([outcome.suite, outcome.group, outcome.case, outcome.backend, outcome.status, *operators]).lower()

@@ -11,12 +11,11 @@ import jinja2
 from markupsafe import Markup
 
 from ulpine.checkup.faults import distinct_faults
-from ulpine.judge.results import NodeResult, Result
 from ulpine.report import checkup_text, setting, tables, wording
-from ulpine.report.document import plain
 from ulpine.report.html.depth import depth_chart
 from ulpine.report.html.figures import heat_map, neighbourhood
-from ulpine.report.html.grid import case_grids
+from ulpine.report.html.grid import case_grids, failing_cases, search_terms
+from ulpine.report.html.nodes import shown_nodes
 from ulpine.report.page import counted, printable, tensor_text
 from ulpine.version import __version__
 
@@ -65,7 +64,7 @@ def _environment() -> jinja2.Environment:
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         **{module.__name__.rpartition(".")[2]: module for module in (checkup_text, setting, tables, wording)},
         **{helper.__name__: helper for helper in (counted, tensor_text, depth_chart, heat_map, neighbourhood)},
-        "node_rows": _node_rows,
+        **{helper.__name__: helper for helper in (shown_nodes, failing_cases, search_terms)},
     }
     return environment
 
@@ -73,21 +72,3 @@ def _environment() -> jinja2.Environment:
 def _spelt_out(value: Any) -> Any:
     """Control characters could hide part of a name, or turn the text around it backwards."""
     return printable(value) if type(value) is str else value
-
-
-def _node_rows(result: Result) -> list[list[Any]]:
-    return [_node_row(node) for node in result.nodes]
-
-
-def _node_row(node: NodeResult) -> list[Any]:
-    """In the order of the table's columns."""
-    figures = (node.score, node.own_error, node.allowance, node.accumulated_error)
-    rounded = [None if figure is None else float(f"{figure:.4g}") for figure in figures]
-    texts = (node.place.label, node.place.op, node.status)
-    return [
-        node.place.index + 1,
-        *map(printable, texts),
-        *plain(rounded),
-        tensor_text(node.dtype, node.shape),
-        printable(node.note),
-    ]

@@ -1,16 +1,20 @@
 "use strict";
 
-const COLUMN = { position: 0, label: 1, op: 2, status: 3, score: 4, accumulated: 7 };
-const GRAVITY = ["wrong", "imprecise", "unjudged", "sound"];
+const COLUMN = { position: 0, label: 1, score: 2, status: 3, op: 4, own: 5, accumulated: 7 };
+const GRAVITY = ["wrong", "model-fault", "imprecise", "unjudged", "sound"];
+const UNSCORED = "n/a"; // of a node that is blamed for something that its own score does not measure
+const REACH = { touch: 16, mouse: 4 }; // pixels within which a marked node is meant, and not its neighbour
 const BATCH = 100; // rows; the next are made only when the reader scrolls near them
+const ONE_NODE = /^#(\d+)$/;
 const collator = new Intl.Collator(undefined, { numeric: true });
 
-const isFigure = (column) => column >= COLUMN.score && column <= COLUMN.accumulated;
+const isFigure = (column) => column === COLUMN.score || (column >= COLUMN.own && column <= COLUMN.accumulated);
+const size = (figure) => (figure === UNSCORED ? Infinity : figure);
 const wordsOf = (input) => input.value.toLowerCase().split(/\s+/);
 
 function cellText(row, column) {
   const value = row[column];
-  if (!isFigure(column)) return String(value);
+  if (!isFigure(column) || value === UNSCORED) return String(value);
   if (value === null) return "";
   const number = Number(value); // infinity travels as a word
   if (number === 0 || !Number.isFinite(number)) return number.toLocaleString();
@@ -22,7 +26,7 @@ function comparer(column, sign) {
   if (column === COLUMN.status) return (a, b) => sign * (GRAVITY.indexOf(a[column]) - GRAVITY.indexOf(b[column]));
   if (!isFigure(column) && column !== COLUMN.position) return (a, b) => sign * collator.compare(a[column], b[column]);
   // A node without the figure goes last either way.
-  return (a, b) => (a[column] === null) - (b[column] === null) || sign * (a[column] - b[column]) || 0;
+  return (a, b) => (a[column] === null) - (b[column] === null) || sign * (size(a[column]) - size(b[column])) || 0;
 }
 
 function setUpNodes(result) {
@@ -50,7 +54,11 @@ function setUpNodes(result) {
 
   function refresh() {
     const words = wordsOf(search);
-    matches = sorted.filter((row) => words.every((word) => texts.get(row).includes(word)));
+    const [, position] = ONE_NODE.exec(search.value) ?? [];
+    const hasWords = (row) => words.every((word) => texts.get(row).includes(word));
+    const isNamed = (row) => row[COLUMN.label] === search.value.trim();
+    matches = sorted.filter(position ? (row) => row[COLUMN.position] === Number(position) : hasWords);
+    matches.sort((a, b) => isNamed(b) - isNamed(a));
     count.value = `${matches.length.toLocaleString("en")} of ${nodes.length.toLocaleString("en")}`;
     body.replaceChildren();
     scroller.scrollTop = 0;
@@ -73,29 +81,34 @@ function setUpNodes(result) {
   });
   const hasFindings = nodes.some((row) => row[COLUMN.status] !== "sound");
   heads[hasFindings ? COLUMN.status : COLUMN.position].click();
-
-  setUpChart(result, nodes, (row) => {
-    search.value = row[COLUMN.label];
-    refresh();
-    section.scrollIntoView();
-  });
+  setUpChart(result, nodes);
 }
 
-function setUpChart(result, nodes, onChoice) {
+function setUpChart(result, nodes) {
   const plot = result.querySelector(".plot");
   if (!plot) return;
   const readout = result.querySelector(".axis output");
+  const worst = nodes[plot.querySelector(".ring").dataset.node - 1];
+  const marked = nodes.filter((row) => ["wrong", "model-fault"].includes(row[COLUMN.status]));
 
-  // Where several nodes share the few pixels under the pointer, the one with the highest score is meant.
-  function nodeAt(event) {
+  // Many nodes may share the pixels under the pointer. The ringed one goes first, then one at fault, then the nearest.
+  function nodeAt({ clientX, pointerType }) {
     const { left, width } = plot.getBoundingClientRect();
-    const indexAt = (x) => Math.min(Math.max(Math.floor(((x - left) / width) * nodes.length), 0), nodes.length - 1);
-    const near = nodes.slice(indexAt(event.clientX - 2), indexAt(event.clientX + 2) + 1);
-    return near.sort(comparer(COLUMN.score, -1))[0];
+    const spacing = width / nodes.length;
+    const distance = (row) => Math.abs(left + (row[COLUMN.position] - 0.5) * spacing - clientX);
+    const nearest = (rows) => rows.reduce((best, row) => (distance(row) < distance(best) ? row : best));
+    const reach = REACH[pointerType] ?? REACH.mouse;
+    const near = [worst, ...marked].filter((row) => distance(row) <= reach);
+    if (!near.length || spacing > reach) return nearest(nodes);
+    return near[0] === worst && spacing < REACH.mouse ? worst : nearest(near);
   }
 
+  let pointerType; // some browsers call every click a mouse's
   plot.style.cursor = "pointer";
-  plot.addEventListener("click", (event) => onChoice(nodeAt(event)));
+  plot.addEventListener("pointerdown", (event) => ({ pointerType } = event));
+  plot.addEventListener("click", ({ clientX }) => {
+    go(`#${result.id}-node-${nodeAt({ clientX, pointerType })[COLUMN.position]}`);
+  });
   plot.addEventListener("pointerleave", () => (readout.value = ""));
   plot.addEventListener("pointermove", (event) => {
     const row = nodeAt(event);
@@ -105,26 +118,66 @@ function setUpChart(result, nodes, onChoice) {
 }
 
 // A sweep may hold hundreds of results, so each is set up when it is first opened.
-for (const result of document.querySelectorAll(".result")) {
-  if (result.matches("details:not([open])")) result.addEventListener("toggle", () => setUpNodes(result), { once: true });
-  else setUpNodes(result);
+const waiting = new Set(document.querySelectorAll(".result"));
+const setUp = (result) => waiting.delete(result) && setUpNodes(result);
+for (const result of waiting) {
+  if (result.matches("details:not([open])")) result.addEventListener("toggle", () => setUp(result));
+  else setUp(result);
+}
+
+function searchFor(input, text) {
+  input.value = text;
+  input.dispatchEvent(new Event("input"));
+}
+
+// Opens what an address such as #fault-3, #result-12 or #result-12-node-40 names, and gives that element.
+function reveal(hash) {
+  const [, id, node] = /^#?(.*?)(?:-node-(\d+))?$/.exec(hash);
+  for (const input of document.querySelectorAll(".nodes input")) {
+    if (ONE_NODE.test(input.value)) searchFor(input, "");
+  }
+  const target = id && document.getElementById(id);
+  if (!target) return null;
+  if (target.hidden) searchFor(document.getElementById("case-search"), "");
+  target.open = true;
+  setUp(target);
+  const table = node && target.querySelector(".nodes");
+  if (table) searchFor(table.querySelector("input"), `#${node}`);
+  return table || target;
+}
+
+// On Back and Forward the browser restores the place itself. An entry of the history is new while it has no state.
+function arrive({ isNew = !history.state } = {}) {
+  const target = reveal(location.hash);
+  history.replaceState("seen", "");
+  if (!target || !isNew) return;
+  const head = target.querySelector(":scope > summary") ?? Object.assign(target, { tabIndex: -1 });
+  head.focus({ preventScroll: true });
+  target.scrollIntoView();
+}
+
+function go(hash) {
+  location.hash = hash;
+  arrive({ isNew: true });
 }
 
 // In a notebook's frame a plain link would load the notebook itself.
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a[href]");
-  if (!link) return;
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
-  const target = document.getElementById(link.getAttribute("href").slice(1));
-  target.open = true;
-  target.scrollIntoView();
+  go(link.getAttribute("href"));
 });
+addEventListener("hashchange", () => arrive());
+arrive();
 
 document.getElementById("case-search")?.addEventListener("input", (event) => {
   const words = wordsOf(event.target);
-  for (const suite of document.querySelectorAll(".suite")) {
-    const rows = [...suite.querySelectorAll("tbody tr")];
-    for (const row of rows) row.hidden = !words.every((word) => row.textContent.toLowerCase().includes(word));
-    suite.hidden = rows.every((row) => row.hidden);
+  const isEmpty = (parent, children) => !parent.querySelector(`${children}:not([hidden])`);
+  for (const mark of document.querySelectorAll("[data-terms]")) {
+    mark.hidden = !words.every((word) => mark.dataset.terms.includes(word));
   }
+  for (const row of document.querySelectorAll(".cases tbody tr")) row.hidden = isEmpty(row, "[data-terms]");
+  for (const table of document.querySelectorAll(".cases")) table.hidden = isEmpty(table, "tbody tr");
+  document.getElementById("no-cases").hidden = !isEmpty(document, ".cases");
 });

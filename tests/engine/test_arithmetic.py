@@ -27,6 +27,7 @@ CHAINS = {
     "an infinity": "a = Add(x, inf)  y = Sub(a, inf)",
     "two reciprocals": "a = Mul(x, x)  b = Reciprocal(a)  y = Mul(a, b)",
     "a product that is rounded": "a = Mul(x, x)  b = Abs(x)  c = Mul(b, b)  y = Sub(a, c)",
+    "a sum of one square": "a = ReduceSumSquare<noop_with_empty_axes=1>(x)  b = Mul(x, x)  y = Sub(a, b)",
     "a common factor": "a = Mul(x, huge)  b = Neg(huge)  c = Mul(x, b)  y = Add(a, c)",
 }
 # Each puts a chain into another kind of kernel, and leaves its values as they are.

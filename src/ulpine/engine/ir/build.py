@@ -185,7 +185,7 @@ def fold(how: str, x: Tensor, axes: Iterable[int]) -> Tensor:
     if not x.size:
         return full(shape, dtype, identity)
     if not over:
-        return view(shape, dtype, x.at)
+        return view(shape, dtype, lambda point: functions.opaque(x.at(point)))  # `x` may be a view of squares
     if x.size // math.prod(shape) > _LONG_ROW:
         return reshape(fold(how, fold(how, _chunks(x, over, identity), [-1]), [-2]), shape)
     return Reduction(shape, dtype, x, over, combine, identity)

@@ -191,12 +191,12 @@ def test_nothing_is_reused_from_a_runtime_without_a_version(backend, monkeypatch
     assert swept().reused == 0
 
 
-@pytest.mark.parametrize("spared", [[], ["y"]], ids=["every run", "the runs that expose a tensor"])
+@pytest.mark.parametrize("spared", [[], ["y"]], ids=["every run", "every run but the whole model's"])
 def test_a_crash_is_tried_again(backend, monkeypatch, spared):
     run = backend.run
 
     def crash(graph, *rest):
-        if [port.name for port in graph.outputs] != spared:
+        if [port.name for port in graph.outputs] != spared or len(graph.nodes) < 2:
             raise CrashError("planted crash")
         return run(graph, *rest)
 

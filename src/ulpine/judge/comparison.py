@@ -66,7 +66,7 @@ class Comparison:
         return shares if self.unbounded is None else np.where(self.unbounded, 0, shares)
 
     @Lazy
-    def _mean_score(self) -> float:
+    def mean_score(self) -> float:
         if self.mean_bound is None:
             return 0.0
         shares = scores(self.gap, self.mean_bound)[np.isfinite(self.mean_bound)]
@@ -75,7 +75,7 @@ class Comparison:
     @Lazy
     def fails_on_average(self) -> bool:
         """Whether the tensor as a whole is too far off, though no one element is."""
-        return self._mean_score > 1 and worst(self._elementwise) <= 1
+        return self.mean_score > 1 and worst(self._elementwise) <= 1
 
     @property
     def allowance(self) -> Array | float:
@@ -96,7 +96,7 @@ class Comparison:
             return np.inf
         if _is_rounding_of(self.got, self.exact, self.dtype):
             return 0.0
-        return max(worst(self._elementwise), self._mean_score)
+        return max(worst(self._elementwise), self.mean_score)
 
     @property
     def passes(self) -> bool:

@@ -35,6 +35,7 @@ _ELEMENTWISE, _ON_AVERAGE = 7.5, 2.5
 _FLIPS = 1.5  # times the largest deviation seen: a rare jump is lost in a mean
 # More reruns widen a bound by a few times at most, so an excess like this in many elements is final.
 _HOPELESS, _MANY = 30.0, 8
+_HOPELESS_ON_AVERAGE = 4.0
 _LARGE = 2**18  # bytes of operands from which threads pay
 
 
@@ -78,7 +79,7 @@ class MonteCarlo:
                 return comparisons
             if count == _RERUNS[1] and (part := self._behind({c.name for c in comparisons if not c.passes})):
                 return [*(c for c in comparisons if c.passes), *part.compare(got, any_choice=any_choice)]
-            if count > _RERUNS[1] and any(map(_is_hopeless, comparisons)):
+            if count > _RERUNS[1] and not self._steps and any(map(_is_hopeless, comparisons)):
                 break
             comparisons = self._compare(got, self.reruns(count))
         if not any(self._reruns):
@@ -235,4 +236,6 @@ def _is_step(call: Call, results: Sequence[Result]) -> bool:
 
 
 def _is_hopeless(comparison: Comparison) -> bool:
-    return comparison.misshapen or int(np.count_nonzero(comparison.shares > _HOPELESS)) >= _MANY
+    if comparison.misshapen or comparison.mean_score > _HOPELESS_ON_AVERAGE:
+        return True
+    return int(np.count_nonzero(comparison.shares > _HOPELESS)) >= _MANY

@@ -124,6 +124,9 @@ class FusionSearch:
         failed: dict[Failure, Sequence[Node]] = {}
         shorter: list[Sequence[Node]] = []
         for window, (subgraph, got) in zip(windows, runs, strict=True):
+            if not self._barred.isdisjoint(window):  # it holds a group that was found since the phase was planned
+                shorter += connected(self._trace, [node for node in window if node not in self._barred])
+                continue
             verdict = None if got is None else self._judge(subgraph, got)
             if isinstance(verdict, Failure):
                 failed[verdict] = window
@@ -133,11 +136,9 @@ class FusionSearch:
             self._failures.setdefault(frozenset(window), None)
             shorter += self._passed(window, verdict)
             self._trace.release(window)
-        self._prove_precision(
-            [failure for failure, window in failed.items() if self._barred.isdisjoint(window)], KNOWN_FORMATS
-        )
+        is_new = self._prove_precision(list(failed), KNOWN_FORMATS)
         for failure, window in failed.items():
-            verdict = self._judge(failure.subgraph, failure.got)
+            verdict = self._judge(failure.subgraph, failure.got) if is_new else failure
             if isinstance(verdict, Failure):
                 self.exhaust(window)
             else:

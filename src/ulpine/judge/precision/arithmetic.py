@@ -126,5 +126,7 @@ def is_float_tensor(value: object) -> bool:
 
 def is_small_whole(value: Array) -> bool:
     """Whether all elements are integers that every format holds, as in masks and counts. These suffer no rounding."""
-    parts = value.flat[:64], value  # a glance rules out most tensors
+    if value.size and value.flat[-1] % 1 > 0:  # a glance rules out most tensors
+        return False
+    parts = value.flat[:64], value
     return all(np.array_equal(part, np.clip(np.rint(part), -256, 256)) for part in parts)

@@ -7,7 +7,7 @@ format, or every delivered value lies on the format's grid where the exact ones 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -80,9 +80,15 @@ def judge_node(
         return Judged(declared, comparisons)
     plain = uncertain.comparisons
     telling = is_varied(worst_of(plain).got)
+    nearly = None
     for format in (f for f in NARROW_FORMATS if telling or f in known or f is prior.format):
-        if proof := _collapse(call, got, plain, _variants(call, got, format), declared):
-            return proof
+        for judged in _rounded(call, got, plain, format, declared):
+            if judged.passes:
+                return judged
+            if has_products(call.node) and _leaves_a_fault(plain[0], judged.comparisons[0]):
+                nearly = min(nearly or judged, judged, key=lambda one: np.count_nonzero(one.comparisons[0].shares > 1))
+    if nearly:  # a format that explains all but a few elements of a product is proved, and those are a fault
+        return nearly
     if prior.format is None and (grid := grid_of(plain, known)):
         prior = replace(prior, operands=grid, storage=grid, proof="on-grid")
     return _within(call, got, static, prior, results) if prior.format else uncertain
@@ -145,18 +151,14 @@ def _within(
     return _within(call, got, static, replace(precision, narrow_steps=True), results)
 
 
-def _collapse(
-    call: Call, got: Sequence[Value], plain: Comparisons, variants: Iterable[Rounded], prior: Precision
-) -> Judged | None:
-    """The variant that explains the result. One that explains all but a few elements of a product fails on those."""
-    for index, variant in enumerate(variants):
+def _rounded(
+    call: Call, got: Sequence[Value], plain: Comparisons, format: Format, prior: Precision
+) -> Iterator[Judged]:
+    for index, variant in enumerate(_variants(call, got, format)):
         with suppress(NoReferenceError):
-            judged = Judged(*variant.compare(call, got, prior), variant)
-            if judged.passes or (has_products(call.node) and _leaves_a_fault(plain[0], judged.comparisons[0])):
-                return judged
+            yield (judged := Judged(*variant.compare(call, got, prior), variant))
             if not index and _is_of_another_size(variant, plain, judged.comparisons):
-                break
-    return None
+                return
 
 
 def _leaves_a_fault(before: Comparison, after: Comparison) -> bool:

@@ -25,7 +25,7 @@ _PARAMETER = 16  # elements: a constant this small is an exponent, an ε or a sc
 _VALUES, _MOST_PROBES = 32, 8  # a mean of fewer values is too unsteady, so a small result gets several probes
 # Independent errors differ by √2 times their size. At this share, a steady error is at most thrice the noise.
 _DECORRELATED = 0.45
-_CHANCE = 5  # rounding errors of a few values may by chance be this many times their usual size
+_CHANCE = 8  # the errors that exceed a bound are the largest of many, and up to this many times the usual one
 
 
 @dataclass(frozen=True)
@@ -63,32 +63,34 @@ def noise_like(
         moved = (x * (1 + 4 * format.u * (2 * rng.random(x.shape, np.float32) - 1))).astype(x.dtype)
         return np.where(np.isfinite(moved), moved, x)
 
+    beyond = {c.name: c.shares > 1 for c in failure.comparisons if not c.misshapen and not c.passes}
+
     def confirms(runs: Sequence[Tensors]) -> bool:
-        before = errors_of(context, subgraph, failure.got)
-        after = [errors_of(context, probe, got) for probe, got in zip(probes, runs, strict=True)]
+        """Judged on the elements that need the claim, lest the noise of the others cover them."""
+        before = errors_of(context, subgraph, failure.got, beyond)
+        after = [errors_of(context, probe, got, beyond) for probe, got in zip(probes, runs, strict=True)]
         if any(errors.shape != before.shape for errors in after):
             return False
         was, now, change = (np.abs(errors).mean() for errors in (before, np.array(after), np.array(after) - before))
         is_anew = change > _DECORRELATED * max(was, now) and now > was / _CHANCE
         return bool(is_anew) and all(assumed.is_right(probe, [got]) for probe, got in zip(probes, runs, strict=True))
 
-    values = sum(np.size(value) for value in failure.got.values())
-    count = min(-(-_VALUES // max(values, 1)), _MOST_PROBES) if movable else 0
+    values = sum(int(where.sum()) for where in beyond.values())
+    count = min(-(-_VALUES // values), _MOST_PROBES) if movable and values else 0
     probes = [subgraph.with_operands({name: nudged(x) for name, x in movable.items()}) for _ in range(count)]
     if probes:
         yield Claim(topic, entries, probes, confirms)
 
 
-def errors_of(context: Context, subgraph: Subgraph, got: Tensors) -> Array:
-    """The signed relative errors of all numbers in `got`, in one vector."""
-    exact = context.monte_carlo(subgraph).exact
-    errors = [
-        finite_part((mine.astype(np.float64) - right) / scale_of(right)).ravel()
-        for name, value in exact.items()
-        for _, mine, right in pairs(name, got.get(name), value)
-        if mine.shape == right.shape and right.dtype.kind not in "OUSc"
-    ]
-    return np.concatenate([np.zeros(1), *errors])
+def errors_of(context: Context, subgraph: Subgraph, got: Tensors, where: Mapping[str, Array] | None = None) -> Array:
+    """The signed relative errors of the numbers in `got`, or of those `where` selects, in one vector."""
+    errors = [np.zeros(1)]
+    for output, value in context.monte_carlo(subgraph).exact.items():
+        for name, mine, exact in pairs(output, got.get(output), value):
+            chosen = np.ones(exact.shape, bool) if where is None else where.get(name, np.zeros(0))
+            if mine.shape == exact.shape == chosen.shape and exact.dtype.kind not in "OUSc":
+                errors.append(finite_part((mine.astype(np.float64) - exact) / scale_of(exact))[chosen])
+    return np.concatenate(errors)
 
 
 def has_sums(call: Call, precision: Precision) -> bool:

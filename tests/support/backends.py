@@ -171,3 +171,18 @@ def scaled(y):
 
 def crash(compute, operands):
     raise BackendError("planted crash")
+
+
+class WholeOnly:
+    """A runner that takes the model with any outputs, and refuses its parts."""
+
+    def __init__(self, inner, model):
+        self.inner, self.model = inner, model
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def run(self, graph, feed, repeat=1):
+        if len(graph.nodes) < len(self.model.nodes) or graph.inputs != self.model.inputs:
+            raise BackendError("not my model")
+        return self.inner.run(graph, feed, repeat)

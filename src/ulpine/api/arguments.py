@@ -55,11 +55,15 @@ def sample_entries(inputs: Any, samples: Any, expected: Any = None) -> tuple[lis
     return entries, listed(expected)
 
 
-def backend_for(entry: str | Backend, timeout: float | None) -> AbstractContextManager[Backend]:
+def backend_for(
+    entry: str | Backend, timeout: float | None, *, or_dump: bool = False
+) -> AbstractContextManager[Backend]:
     """A spec is opened, and closed again. A backend of the caller's stays open."""
     if isinstance(entry, str) and entry.strip().lower().startswith("dump:"):
         from ulpine.targets.dump import Dump
 
+        if not or_dump:
+            raise UsageError("A dump cannot run anything; give it to `ulpine check`, with the model that made it.")
         return nullcontext(Dump(entry))
     if isinstance(entry, str) or not hasattr(entry, "identity"):
         return closing(open_backend(entry, timeout=timeout))  # type: ignore[arg-type]  # which refuses any other type

@@ -87,13 +87,13 @@ def check(
     named = listed(on)
     entries = named or default_specs()
     with ExitStack() as opened:
-        backends = [opened.enter_context(backend_for(entry, timeout)) for entry in entries]
+        backends = [opened.enter_context(backend_for(entry, timeout, or_dump=True)) for entry in entries]
         # A bad file late in the list must not cost the work on those before it.
         for later in models[1:]:
-            _prepare(later, request)
+            _prepare(later, request, backends)
         results = []
         for one in models:
-            course, notes = _prepare(one, request)
+            course, notes = _prepare(one, request, backends)
             results += [replace(result, notes=(*result.notes, *notes)) for result in course.judge(backends)]
             del course  # and its weights, before the next model is loaded
     if not named and entries == ["numpy"]:
@@ -112,25 +112,31 @@ class _Request:
     options: Options
 
 
-def _prepare(model: ModelSource | Module, request: _Request) -> tuple[Course, tuple[str, ...]]:
+def _prepare(
+    model: ModelSource | Module, request: _Request, backends: Sequence[Backend]
+) -> tuple[Course, tuple[str, ...]]:
     """The model with its samples, and notes for the report."""
     from ulpine.graph.load import load_model
     from ulpine.graph.samples import Sample, samples_of
+    from ulpine.targets.dump import Dump
     from ulpine.targets.onnx.course import Course
 
     request.options.progress("loading the model", 0, 0)
     notes: tuple[str, ...] = ()
+    options = request.options
     if _is_module(model):
         from ulpine.api.modules import export
 
         if request.expected or request.shapes or len(request.inputs) > 1:
             raise UsageError("A module gives its own outputs, and its inputs their shapes; pass `inputs` alone.")
         graph, example, expected, notes = export(model, request.inputs[0] if request.inputs else None)
-        samples = [Sample("", example, expected)]
+        samples, options = [Sample("", example, expected)], replace(options, expected_as_declared=True)
     else:
         graph = load_model(model)
         samples = samples_of(request.inputs, request.expected)
-    return Course(graph, samples, request.shapes, request.options, request.gradients), notes
+    for dump in (backend for backend in backends if isinstance(backend, Dump)):
+        samples[0] = replace(samples[0], inputs=dump.inputs_for(graph, samples[0].inputs))
+    return Course(graph, samples, request.shapes, options, request.gradients), notes
 
 
 def _is_module(model: object) -> bool:

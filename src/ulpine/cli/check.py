@@ -1,5 +1,6 @@
 """`ulpine check`."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -40,6 +41,7 @@ from ulpine.paths import user_path
 @options.markdown
 @click.option("--nodes", is_flag=True, help="List every node with its score and errors.")
 @click.option("--show", metavar="NODE", multiple=True, help="Print this node's inputs and outputs. Repeatable.")
+@click.option("--verbose", is_flag=True, help="Log each of the judge's decisions.")
 @options.timeout
 @click.option("--jobs", metavar="N", type=int, help="Sweep in this many processes.  [default: half the cores, up to 4]")
 @click.option("--scheduler", metavar="ADDRESS", help="Sweep on the workers of this Dask scheduler.")
@@ -54,6 +56,7 @@ def check(
     html: Path | None,
     markdown: Path | None,
     nodes: bool,
+    verbose: bool,
     jobs: int | None,
     scheduler: str | None,
     fresh: bool,
@@ -65,6 +68,9 @@ def check(
 
     Exits 0 if sound, 1 if wrong, imprecise or the model's fault, 2 on bad usage, and 3 if undecided.
     """
+    if verbose:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("ulpine").setLevel(logging.DEBUG)
     with console.failures_as_exits():
         outputs = Outputs([*models, *inputs, *expected], json=json, html=html, markdown=markdown)
         if len(expected) > 1 and not inputs:

@@ -154,6 +154,7 @@ TEMPLATES: dict[Topic, str | Callable[..., str]] = {
     "skipped": "the output is just the first input, as if the node were skipped",
     "skipped-in-group": "the result is what the group gives without its {op}",
     "skipped-bias": "the bias is dropped, since the result is what the group gives without its {op}",
+    "inner-factor": lambda node, factor: f"it is as if {_place(node)} were off by a factor of {factor:.8g}",
     "saturation": "each pair of 8-bit products is added in 16 bits, and saturates, as on x86 without VNNI",
     "eighth-bit": "the integer kernel is wrong on 8-bit weights, as on x86 without VNNI, where pairs of "
     "products saturate",

@@ -19,7 +19,7 @@ Topic: TypeAlias = Literal[
     "all-of", "last-element", "one-element", "slices", "border", "tail", "no-pattern",
     # Mistakes that give the backend's result when the reference commits them.
     "channel", "padding-counted", "padding-left-out", "attribute", "bias", "operand", "broadcast", "skipped",
-    "skipped-in-group", "skipped-bias", "saturation", "eighth-bit",
+    "skipped-in-group", "inner-factor", "skipped-bias", "saturation", "eighth-bit",
     # Faults.
     "group", "span", "in-body", "in-context", "unconfined", "unstable", "state", "distribution", "type",
     "format", "fused-format", "float16-accumulation", "int8", "skipped-rounding",

@@ -17,6 +17,7 @@ class Options:
     repeat: int = 3  # runs of the untouched model
     thorough: bool = False
     allow: frozenset[str] = frozenset()
+    expected_as_declared: bool = False  # the expected outputs are known to come from the declared types
     out: Path | None = None  # where repro folders go; None writes none
     show: tuple[str, ...] = ()  # names or labels of nodes whose values the user wants to see
     progress: Progress = lambda stage, done, total: None

@@ -28,6 +28,7 @@ def render(results: Sequence[Result]) -> str:
         rows.append([_code(group[0].model), *(cells.get(backend, "-") for backend in backends)])
     blocks = [
         f"## Ulpine: {verdict}, {_code(subject) if len(results) == 1 else subject}",
+        *map(_code, wording.effects(results)),
         _table(["model", *map(_code, backends)], rows),
         "\n".join(dict.fromkeys(_ran_on(result) for result in results if result.identity)),
     ]

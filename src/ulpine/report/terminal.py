@@ -60,6 +60,8 @@ def _put_head(page: Page, block: Sequence[Result], with_inputs: bool) -> None:
     page.gap()
     page.say(title, style=STYLES[first.verdict], wrap=False)
     page.say(wording.MEANINGS[first.verdict], lead="  ")
+    for effect in wording.effects(block):
+        page.say(effect, lead="  ", style=STYLES["imprecise"])
     identities = _merged({result.backend: identity_fields(result.identity, result.on_cpu) for result in block})
     put_fields(page, identities)
     if with_inputs:

@@ -19,6 +19,7 @@ _KINDS = {
     "backend": ", the backend failed",
     "expected": ", not what was expected",
     "unstable": ", unstable",
+    "state": ", after other inputs",
     "unchecked": ", not checked",
 }
 _MOST_MESSAGE_LINES = 8
@@ -33,6 +34,12 @@ def headline(results: Sequence[Result]) -> tuple[str, str]:
         return verdict_text(results[0]), subject(results[0])
     verdict = gravest(result.verdict for result in results)
     return verdict, f"{sum(result.verdict == verdict for result in results)} of {len(results)} checks"
+
+
+def effects(results: Sequence[Result]) -> list[str]:
+    """What has become of the answers. It stands beside the verdict, which is on the kernels alone."""
+    told = [result for result in results if result.effect][:_MOST_LINES]
+    return [result.effect if len(results) == 1 else f"{subject(result)}: {result.effect}" for result in told]
 
 
 def subject(result: Result) -> str:

@@ -13,7 +13,8 @@ from ulpine.explain.words import count
 from ulpine.graph.cut import Piece
 from ulpine.graph.exposure import exposed
 from ulpine.graph.forecast import forecast
-from ulpine.graph.given import names_text
+from ulpine.graph.functions import nested_nodes
+from ulpine.graph.given import Given, fit_inputs, names_text, overridden
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.tensors import read_tensors
 from ulpine.judge.comparison import Tensors, relative_error
@@ -46,14 +47,30 @@ class Dump:
 
     def tensors(self, graph: Graph) -> dict[str, Array]:
         """By name. Unnamed ones are the outputs of the model, or of its exposed form."""
-        names = [port.name for port in exposed(graph)[0].outputs]
-        held = read_tensors(self.path, "output", names)
-        if isinstance(held, dict) and not all(key.startswith("arr_") and key not in names for key in held):
+        held = read_tensors(self.path, "output", graph.producers)
+        if isinstance(held, dict) and not all(key.startswith("arr_") and key not in graph.producers for key in held):
             return held
+        names = [port.name for port in exposed(graph)[0].outputs]
         values = list(held.values()) if isinstance(held, dict) else held
         if len(values) not in (len(names), len(graph.outputs)):
             raise UsageError(f"The tensors in {self.path} have no names; save each under its name in the model.")
         return dict(zip(names, values, strict=False))
+
+    def inputs_for(self, graph: Graph, given: Given | None) -> Given | None:
+        """The inputs that the device ran on, which only the user or the dump can tell."""
+        known = (
+            {}
+            if given is None
+            else {name: one.value for name, one in fit_inputs(overridden(graph, given), given).items()}
+        )
+        if not (missing := [port.name for port in graph.inputs if port.name not in known]):
+            return given
+        held = self.tensors(graph)
+        if lacking := [name for name in missing if name not in held]:
+            raise UsageError(
+                f"A dump is judged on the inputs that it was made from; pass {names_text(lacking)} with --inputs."
+            )
+        return {**known, **{name: held[name] for name in missing}}
 
     def identity(self) -> Identity:
         return Identity("dump", "", Path(self.path).name)
@@ -75,11 +92,13 @@ class DumpTarget:
     is_live = warmed = False
     shader = True  # the device is unknown, and may be a GPU
 
-    def __init__(self, dump: Dump, graph: Graph, feed: Tensors) -> None:
+    def __init__(self, dump: Dump, untouched: Graph, graph: Graph, feed: Tensors) -> None:
+        """`graph` is the untouched model with the branches that it takes laid open."""
         self.model = Piece(graph, dict(feed))
-        held, ports = dump.tensors(graph), forecast(graph, feed)
+        held, ports = dump.tensors(untouched), forecast(graph, feed)
         self._tensors = {name: _fitted(x, ports.get(name)) for name, x in held.items() if name in graph.producers}
-        self._strangers = [name for name in held if name not in self._tensors and name not in self.model.operands]
+        inner = {name for node in nested_nodes(node.proto for node in untouched.nodes) for name in node.output}
+        self._strangers = [name for name in held if name not in inner and name not in self.model.operands]
         if not self._tensors:
             raise UsageError(
                 f"{dump.path} holds no tensor that {graph.name} computes (it has {names_text(held)}); "

@@ -115,7 +115,8 @@ def _measured(sample: Array, exact: Array) -> tuple[float, Array | float]:
     if not active.size:
         return (ILL_CONDITIONED if deviations.any() else 2 * FLOAT32.u), 0.0
     is_drowned = np.count_nonzero(deviations >= ILL_CONDITIONED) > active.size
-    usual = ILL_CONDITIONED if is_drowned else float(active.mean())
+    median = float(np.median(active[:: max(active.size // 4096, 1)]))  # which noisy elements do not raise
+    usual = ILL_CONDITIONED if is_drowned else min(float(active.mean()), 2 * median)
     limit = _SAMPLES_APART * usual + 2 * FLOAT32.u
     return limit, np.where(deviations > _TAIL * usual, _SAMPLES_APART * deviations, 0)
 

@@ -10,12 +10,14 @@ import numpy as np
 
 from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.evaluate import Typed, evaluate, exact_step
 from ulpine.judge.causes.patterns import index_of, pattern_of
 from ulpine.judge.comparison import Comparison, passes, sensitivity_of, worst_of
 from ulpine.judge.context import Context, is_lone, lone_call
 from ulpine.judge.faults import Cause, Failure, cause
 from ulpine.judge.precision.arithmetic import is_float_tensor
 from ulpine.judge.precision.proof import judge_node
+from ulpine.numerics.compare import finite_part
 from ulpine.numerics.formats import Array
 from ulpine.ops.mistakes import channel_dropped, padding_switched, saturates_pairs, with_operand
 from ulpine.ops.node import Node
@@ -24,6 +26,7 @@ from ulpine.ops.traits import Trait, has, skipped
 from ulpine.ops.undefined import has_nan
 
 _MOST_NODES = 16  # each guess at a group costs a reference run
+_NUDGE = 2.0**-12
 
 
 def cause_of(context: Context, failure: Failure) -> Cause:
@@ -64,6 +67,28 @@ def _of_group(context: Context, failure: Failure) -> Cause | None:
         if node.inputs and is_result_without(context, failure, [node]):
             is_bias = has(node, Trait.ADDS) and node.inputs[1] in graph.weights
             return cause("skipped-bias" if is_bias else "skipped-in-group", op=node.op)
+    return _scaled_inside(context, failure)
+
+
+def _scaled_inside(context: Context, failure: Failure) -> Cause | None:
+    """An inner node whose result, times some factor, takes away nearly all of the error."""
+    subgraph, failed = failure.subgraph, worst_of(failure.comparisons)
+    if failed.misshapen or not is_float_tensor(failed.got) or failed.got.size < _MOST_NODES:
+        return None
+    error = finite_part(-_missing(failed)).ravel()
+    for node in subgraph.graph.nodes[:_MOST_NODES] if pattern_of(failed).topic == "no-pattern" else ():
+
+        def step(call: Call, node: Node = node) -> list[Typed]:
+            is_scaled = call.node is node
+            return [(x * (1 + _NUDGE) if is_scaled and is_float_tensor(x) else x, t) for x, t in exact_step(call)]
+
+        with suppress(NoReferenceError, KeyError, ValueError):
+            slope = (
+                finite_part(evaluate(subgraph.graph, subgraph.feed, step)[failed.name] - failed.exact).ravel() / _NUDGE
+            )
+            excess = float(error @ slope / (slope @ slope))
+            if np.linalg.norm(error - excess * slope) < np.linalg.norm(error) / 10:
+                return cause("inner-factor", node=node, factor=1 + float(f"{excess:.2g}"))
     return None
 
 

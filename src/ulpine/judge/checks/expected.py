@@ -65,6 +65,8 @@ def _compare(context: Context, expected: Tensors) -> Outcome:
         if format.name in context.options.allow or format is grid_of(comparisons):
             why = cause("expected-format", name=failed.name, format=format.name)
             return Outcome.of(Fault("imprecise", format.name, (), why, extent_of(comparisons)))
+        if context.options.expected_as_declared:
+            break
         why = cause("expected-unproved", name=failed.name, format=format.name)
         return Outcome.of(Fault("undecided", "expected", nodes, why, evidence))
     return Outcome.of(Fault("model-fault", "expected", nodes, cause("expected", name=failed.name), evidence))

@@ -30,7 +30,7 @@ from ulpine.judge.reduce import smallest_failure
 from ulpine.judge.results import Finding, NodeResult, Result
 from ulpine.targets.dump import Dump, DumpTarget
 from ulpine.targets.onnx.plain_ports import with_plain_ports
-from ulpine.targets.onnx.repro import write_repro
+from ulpine.targets.onnx.repro import write_repro, write_state_repro
 from ulpine.targets.onnx.target import BackendTarget
 
 
@@ -69,7 +69,7 @@ def _examine(
     blank = Result(graph.name, backend.spec, identity, (), unjudged)
     with ExitStack() as opened:
         if isinstance(backend, Dump):
-            recording = DumpTarget(backend, judged, feed)
+            recording = DumpTarget(backend, graph, judged, feed)
             judgement = judge(recording, options, expected)
             finish = partial(_finished, judgement.context, backend, identity, _Remedies(backend, opened))
             return result_of(replace(blank, notes=recording.notes(judgement)), judgement, expected, finish)
@@ -113,6 +113,10 @@ def _crash_finding(blank: Result, target: BackendTarget, backend: Backend, fault
 def _finished(
     context: Context, backend: Backend, identity: Identity, remedies: _Remedies, finding: Finding, fault: Fault
 ) -> Finding:
+    if fault.kind == "state" and context.options.out and isinstance(target := context.target, BackendTarget):
+        return with_repro(
+            finding, partial(write_state_repro, context.options.out, finding, target.as_given, backend.spec, identity)
+        )
     if fault.failure is None:
         return finding
     if fault.verdict != "model-fault":

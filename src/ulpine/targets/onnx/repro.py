@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ulpine.backends.protocol import Backend, Identity
+from ulpine.backends.protocol import Backend, Feed, Identity
 from ulpine.explain.repro import Repro, verbatim, write_repro_folder
 from ulpine.explain.words import words
 from ulpine.graph.cut import Piece
@@ -63,6 +63,28 @@ def shows_fault():
 if __name__ == "__main__":
     sys.exit(1 if any(shows_fault() for _ in range(RUNS)) else 0)
 '''
+# A backend's own script builds the model for each run, so this one needs Ulpine to keep it.
+_STATE_SCRIPT = '''"""Runs model.onnx on inputs.npz, fresh and after earlier inputs. Exits 1 if they differ."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import ulpine
+
+HERE = Path(__file__).resolve().parent
+
+
+def outputs_after(files):
+    session = ulpine.Session(HERE / "model.onnx", on={spec!r})
+    return [session.run(file) for file in (*files, HERE / "inputs.npz")][-1]
+
+
+fresh, used = outputs_after([]), outputs_after(sorted(HERE.glob("earlier-*.npz")))
+changed = [name for name in fresh if not np.array_equal(fresh[name], used[name], equal_nan=True)]
+print(f"outputs that depend on the earlier inputs: {{changed!a}}")
+sys.exit(1 if changed else 0)
+'''
 _CHECKS = {"overflow": script_checks.is_not_finite, "type": script_checks.has_wrong_type}
 
 
@@ -76,6 +98,20 @@ def write_repro(out: Path, finding: Finding, failure: Failure, backend: Backend,
     return write_repro_folder(
         out, Repro(stem, title, script, partial(_write_tensors, failure), details), finding, backend.spec, identity
     )
+
+
+def write_state_repro(out: Path, finding: Finding, model: Piece, spec: str, identity: Identity) -> Path:
+    """The repro of a model that is wrong after it has run other inputs."""
+
+    def write_files(folder: Path) -> None:
+        save(model.graph, folder / "model.onnx")
+        write_npz(folder / "inputs.npz", model.feed)
+        for index, feed in enumerate(model.feed.earlier if isinstance(model.feed, Feed) else ()):
+            write_npz(folder / f"earlier-{index}.npz", feed)
+
+    stem = f"{Path(model.graph.name).stem[-40:]}-{identity.runtime}-state"
+    repro = Repro(stem, "State between runs", _STATE_SCRIPT.format(spec=spec), write_files, finding.evidence)
+    return write_repro_folder(out, repro, finding, spec, identity)
 
 
 def _is_draw(piece: Piece) -> bool:

@@ -43,6 +43,8 @@ class Tally:
         self.result = merged(self.result, result)
         if is_graver and result.outputs:
             self.result = replace(self.result, inputs=result.inputs, outputs=result.outputs)
+        if result.effect and not self.result.effect:
+            self.result = replace(self.result, effect=f"On {', '.join(result.tried[:1])}: {result.effect}")
 
     def leave_out(self, sample: str, reason: str) -> None:
         """The user asked for it, so the result is no pass."""

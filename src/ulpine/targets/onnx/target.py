@@ -44,6 +44,7 @@ class BackendTarget:
         """`graph` is the untouched model, and `unfolded` the same with the branches that it takes laid open."""
         self.shader = shader
         self.model = Piece(unfolded, dict(feed) if isinstance(feed, Feed) else feed)
+        self.as_given = Piece(graph, feed)
         self.builds = 0
         self.notes: list[str] = []
         self._backend, self._graph, self._feed, self._repeat = backend, graph, feed, repeat

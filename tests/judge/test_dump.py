@@ -1,0 +1,135 @@
+"""A device that is elsewhere, judged from the tensors that it wrote."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from safetensors.numpy import save_file
+
+import ulpine
+from tests.judge.test_groups import deep
+from tests.judge.test_precision import STEPS, summing_in
+from tests.support import backends
+from tests.support.backends import Stepped, dropping, faulty, named
+from tests.support.graphs import graph, model, normal
+from tests.support.judging import blamed, convnet
+from ulpine.graph.cut import expose
+from ulpine.graph.evaluate import declared_step
+from ulpine.graph.proto import to_proto
+
+HEALTHY = Stepped(lambda call, _: declared_step(call))
+FEED = {"x": normal(1, 3, 14, 14)}
+
+
+def checked(tmp_path, device, keep=None, net=None, feed=FEED, **options):
+    net = net or convnet()
+    tensors = device.run(expose(net), feed).outputs[0]
+    np.savez(tmp_path / "dump.npz", **{name: x for name, x in tensors.items() if keep is None or name in keep})
+    return ulpine.check(to_proto(net), f"dump:{tmp_path / 'dump.npz'}", inputs=feed, **options).results[0]
+
+
+def test_the_exposed_model_runs_elsewhere_and_its_dump_is_sound(tmp_path):
+    onnx.save(to_proto(convnet()), tmp_path / "m.onnx")
+    ulpine.expose(tmp_path / "m.onnx", tmp_path / "exposed.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "exposed.onnx")
+    tensors = dict(zip((port.name for port in session.get_outputs()), session.run(None, FEED), strict=True))
+    save_file({**FEED, **tensors}, tmp_path / "phone.safetensors")
+    command = [sys.executable, "-m", "ulpine", "check", "m.onnx", "--on", "dump:phone.safetensors"]
+    shown = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, encoding="utf-8", check=False)
+    text = " ".join(shown.stdout.split())
+    assert (shown.returncode, "10 of 10 nodes judged" in text) == (0, True), shown.stderr
+    assert "A dump cannot show" in text
+    assert "Repeats" not in text
+
+
+@pytest.mark.parametrize("format", [None, *STEPS])
+def test_the_guilty_node_is_named_without_a_rerun(tmp_path, format):
+    result = checked(tmp_path, faulty(named("c2"), dropping(5, axis=1), STEPS.get(format, declared_step)))
+    assert blamed(result) == [["c2"]]
+    assert result.findings[0].cause == "input channel 5 of 24 is ignored"
+    assert "alone" not in " ".join(result.findings[0].evidence)
+    assert result.backend_runs == 0
+
+
+@pytest.mark.parametrize("fault", [backends.scaled, backends.one_element, backends.shifted_row])
+def test_a_small_fault_is_not_taken_for_arithmetic_that_cannot_be_probed(tmp_path, fault):
+    assert blamed(checked(tmp_path, faulty(named("c2"), fault))) == [["c2"]]
+
+
+@pytest.mark.parametrize("keep", [None, {"r1", "r2", "y"}, {"y"}])
+@pytest.mark.parametrize("format", ["bf16", "float16"])
+def test_lower_precision_is_recognised(tmp_path, format, keep):
+    result = checked(tmp_path, Stepped(lambda call, _: STEPS[format](call)), keep, allow=format)
+    assert [(finding.verdict, finding.kind) for finding in result.findings] == [("imprecise", format)]
+
+
+def test_float16_sums_are_recognised_and_hide_no_dropped_channel(tmp_path):
+    net = graph("g (float16[8,512] x) => (float16[8,16] y) { y = MatMul(x, w) }", w=normal(512, 16, dtype=np.float16))
+    feed, step = {"x": normal(8, 512, seed=1, dtype=np.float16)}, summing_in(np.float16)
+    (finding,) = checked(tmp_path, Stepped(lambda call, _: step(call)), None, net, feed).findings
+    assert (finding.verdict, finding.kind) == ("imprecise", "float16-accumulation")
+    assert blamed(checked(tmp_path, faulty(named("y"), dropping(7, axis=1), step), None, net, feed)) == [["y"]]
+
+
+def test_between_dumped_tensors_the_span_is_named(tmp_path):
+    keep = {"r1", "r2", "y"}
+    healthy = checked(tmp_path, HEALTHY, keep)
+    assert (healthy.verdict, healthy.judged) == ("sound", 10)
+    assert "lacks 7 tensors" in healthy.notes[1]
+    (finding,) = checked(tmp_path, faulty(named("c2"), backends.scaled), keep).findings
+    assert (finding.verdict, sorted(finding.nodes)) == ("wrong", ["c2", "r2", "s"])
+    assert "add the tensors c2, s" in finding.evidence[-1]
+
+
+def test_the_outputs_alone_are_judged(tmp_path):
+    assert checked(tmp_path, HEALTHY, {"y"}).verdict == "sound"
+    assert checked(tmp_path, faulty(named("c2"), dropping(5, axis=1)), {"y"}).verdict == "wrong"
+
+
+def test_nodes_after_the_last_dumped_tensor_are_named_as_not_judged(tmp_path):
+    result = checked(tmp_path, HEALTHY, {"c1", "r1", "c2"})
+    assert (result.verdict, result.judged) == ("sound", 3)
+
+
+def test_tensors_too_far_apart_are_undecided_and_the_report_says_which_to_add(tmp_path):
+    device, feed = Stepped(lambda call, _: STEPS["bf16"](call)), {"x0": normal(20, 24)}
+    result = checked(tmp_path, device, {"x40"}, deep(40), feed, allow="bf16")
+    assert result.exit_code == 3
+    assert "; add " in result.findings[-1].cause
+
+
+def test_tensors_may_be_flat_or_in_another_type(tmp_path):
+    tensors = HEALTHY.run(expose(convnet()), FEED).outputs[0]
+    np.savez(tmp_path / "dump.npz", other=np.ones(2), **{name: x.ravel().astype(">f8") for name, x in tensors.items()})
+    (result,) = ulpine.check(to_proto(convnet()), f"dump:{tmp_path / 'dump.npz'}", inputs=FEED).results
+    assert (result.verdict, result.judged) == ("sound", 10)
+    assert "no tensors named 'other'" in result.notes[-1]
+
+
+def test_the_repro_takes_the_devices_outputs(tmp_path):
+    device = faulty(named("c2"), backends.scaled)
+    folder = Path(checked(tmp_path, device, out=tmp_path / "out").findings[0].repro)
+    command = [sys.executable, str(folder / "repro.py")]
+    assert subprocess.run(command, capture_output=True, check=False).returncode == 2
+    np.savez(folder / "outputs.npz", c2=np.load(tmp_path / "dump.npz")["c2"])
+    assert subprocess.run(command, capture_output=True, check=False).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("held", "inputs", "words"),
+    [
+        ({"z": np.ones(3)}, {"x": np.ones(3, np.float32)}, "holds no tensor that"),
+        ({"y": np.ones(3)}, None, "pass 'x' with --inputs"),
+        ({"x": np.zeros(3), "y": np.zeros(3)}, {"x": np.ones(3, np.float32)}, "another input"),
+    ],
+)
+def test_a_dump_that_does_not_belong_to_the_model_is_refused(tmp_path, held, inputs, words):
+    np.savez(tmp_path / "dump.npz", **held)
+    with pytest.raises(ulpine.UsageError, match=words):
+        ulpine.check(
+            model("g (float[3] x) => (float[3] y) { y = Relu(x) }"), f"dump:{tmp_path / 'dump.npz'}", inputs=inputs
+        )

@@ -1,0 +1,191 @@
+"""Kinds of false pass and false alarm, each on a small model."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import ulpine
+from tests.judge.test_groups import LAYER_NORM, deep
+from tests.judge.test_int8 import INT8, packed
+from tests.judge.test_precision import STEPS, fourier_step
+from tests.support import backends
+from tests.support.backends import Stepped, WholeOnly, editing, faulty, fused, named, narrow_step
+from tests.support.graphs import graph, normal
+from tests.support.judging import around, blamed, convnet, judge
+from ulpine.backends.protocol import Feed
+from ulpine.graph.evaluate import declared_step, evaluate
+from ulpine.numerics.formats import BFLOAT16, FLOAT16, TF32
+from ulpine.ops import compute
+
+HEALTHY = Stepped(lambda call, _: declared_step(call))
+
+
+def kinds(result):
+    return [(finding.verdict, finding.kind) for finding in result.findings]
+
+
+@pytest.mark.parametrize("last", ["y = Neg(l)", "y = ReduceMean(l)"])
+def test_an_infinite_loss_from_a_regrouped_epsilon_is_wrong(last):
+    text = f"g (float[4] x) => (y) {{ p = Sigmoid(x)\n d = Sub(one, p)\n e = Add(d, eps)\n l = Log(e)\n {last} }}"
+    model = graph(text, one=np.float32(1), eps=np.float32(1e-8))
+    regrouping = faulty(fused("d", "e"), lambda _, operands: operands[0])
+    result = judge(model, regrouping, {"x": np.float32([30, 1, 0, -2])})
+    assert result.verdict == "wrong"
+    assert {"d", "e"} <= set(*blamed(result))
+
+
+def test_a_dead_attention_row_hides_no_real_faulty_fusion(real):
+    mask = np.where(np.tri(16), 0, np.finfo(np.float32).min).astype(np.float32)
+    mask[0] = mask.min()
+    middle = "s = Add(a, mask)\n p = Softmax(s)\n h = MatMul(p, a)\n" + LAYER_NORM.replace("(a", "(h")
+    model = around(middle, mask=mask, power=4.0, eps=1e-5, gain=normal(16), bias=normal(16, seed=1))
+    (nodes,) = blamed(judge(model, real("onnxruntime")))
+    assert {"q", "sd"} <= set(nodes)
+
+
+def test_expected_nan_is_compared_behind_a_conversion_to_float16(real):
+    text = "g (float16[4,8] x, int64[4,8] mask) => (y) { m = Cast<to=10>(mask)\n y = Mul(x, m) }"
+    result = judge(graph(text), real("onnxruntime"), None, {"y": np.full((4, 8), np.nan, np.float16)})
+    assert kinds(result) == [("model-fault", "expected")]
+
+
+def test_noisy_expected_outputs_of_a_quantised_model_do_not_pass(real):
+    lines = [
+        f"q{i}, s{i}, z{i} = DynamicQuantizeLinear(x{i})\n d{i} = DequantizeLinear(q{i}, s{i}, z{i})\n"
+        f"x{i + 1} = MatMul(d{i}, w)"
+        for i in range(8)
+    ]
+    model = graph(f"g (float[40,64] x0) => (x8) {{ {' '.join(lines)} }}", w=np.linalg.qr(normal(64, 64))[0])
+    feed = {"x0": normal(40, 64, seed=1)}
+    right = evaluate(model, feed, declared_step)["x8"]
+    assert judge(model, real("onnxruntime"), feed, {"x8": right}).verdict == "sound"
+    assert judge(model, real("onnxruntime"), feed, {"x8": right + 0.3 * normal(40, 64, seed=2)}).exit_code != 0
+
+
+def test_a_mean_that_was_exported_as_an_overwrite_is_the_models_fault():
+    model = graph(
+        "g (float[2,3] u) => (y) { y = ScatterND(x, i, u) }", x=np.zeros((2, 3), np.float32), i=np.int64([[1], [1]])
+    )
+    feed = {"u": normal(2, 3)}
+    expected = np.stack([np.zeros(3, np.float32), feed["u"].mean(0)])
+    assert kinds(judge(model, HEALTHY, feed, {"y": expected})) == [("model-fault", "expected")]
+
+
+@pytest.mark.parametrize("wide_outputs", [False, True])
+def test_expected_outputs_from_a_bf16_device_blame_no_side(wide_outputs):
+    model, feed = deep(3), {"x0": normal(20, 24)}
+    expected = evaluate(model, feed, narrow_step(BFLOAT16, products_only=wide_outputs))
+    allowed = judge(model, HEALTHY, feed, expected, allow=frozenset({"bf16"}))
+    assert (kinds(allowed), allowed.exit_code) == ([("imprecise", "bf16")], 0)
+    assert judge(model, HEALTHY, feed, expected).verdict == ("undecided" if wide_outputs else "imprecise")
+
+
+def test_bf16_that_only_an_inner_tensor_has_is_imprecise():
+    model = graph("g (float[4,64] x) => (float[4] y) { r = Relu(x)\n y = MatMul(r, v) }", v=normal(64))
+    backend = faulty(fused("r", "y"), lambda compute, operands: compute([BFLOAT16.round(operands[0]), operands[1]]))
+    assert kinds(judge(model, backend)) == [("imprecise", "bf16")]
+
+
+def test_a_float32_model_on_a_device_that_stores_and_sums_in_float16_is_imprecise():
+    def step(call, _):
+        if call.node.op != "Conv":
+            return STEPS["float16"](call)
+        x, w, total = FLOAT16.round(call.values[0]), FLOAT16.round(call.values[1]), 0
+        for channel in range(x.shape[1]):
+            part = replace(call, values=[x[:, channel, None], w[:, channel, None]], dtypes=call.dtypes[:2])
+            total = FLOAT16.round(total + compute(part)[0].value)
+        return [(total, call.dtypes[0])]
+
+    text = "g (float[1,32,9,9] x) => (y) { c = Conv(x, w)\n r = Relu(c)\n y = Conv(r, w) }"
+    result = judge(graph(text, w=normal(32, 32, 3, 3) / 17), Stepped(step))
+    assert set(kinds(result)) == {("imprecise", "float16"), ("imprecise", "float16-accumulation")}
+
+
+@pytest.mark.parametrize(("factor", "verdicts"), [(1, [("imprecise", "tf32")]), (1.01, [("wrong", "node")])])
+def test_tf32_inside_an_lstm_is_named_as_such(factor, verdicts):
+    def step(call, _):
+        x, w, r = call.values[0], TF32.round(call.values[1][0]), TF32.round(call.values[2][0])
+        h = c = np.zeros((x.shape[1], 32), np.float32)
+        steps = []
+        for row in x:
+            i, o, f, g = np.split(TF32.round(row) @ w.T + TF32.round(h) @ r.T, 4, -1)
+            c = c / (1 + np.exp(-f)) + np.tanh(g) / (1 + np.exp(-i))
+            steps.append(h := np.tanh(c) / (1 + np.exp(-o)))
+        return [(np.stack(steps)[:, None] * np.float32(factor), call.dtypes[0])]
+
+    text = "g (float[12,2,8] x) => (float[12,1,2,32] y) { y = LSTM<hidden_size=32>(x, w, r) }"
+    assert (
+        kinds(judge(graph(text, w=normal(1, 128, 8) / 4, r=normal(1, 128, 32, seed=1) / 8), Stepped(step))) == verdicts
+    )
+
+
+def test_a_runner_that_refuses_subgraphs_has_its_one_bad_node_named():
+    model = convnet()
+    assert blamed(judge(model, WholeOnly(faulty(named("c2"), backends.scaled), model))) == [["c2"]]
+    assert judge(model, WholeOnly(HEALTHY, model)).verdict == "sound"
+
+
+def test_a_transform_kernel_that_cannot_be_probed_is_undecided():
+    model = graph("g (float[1,4,16,16] x) => (y) { c = Conv(x, w)\n y = Neg(c) }", w=normal(6, 4, 3, 3))
+    feed = {"x": normal(1, 4, 16, 16, seed=3)}
+    feed["x"][..., 5, 5] *= 1e4
+    (finding,) = judge(model, WholeOnly(Stepped(lambda call, _: fourier_step(call)), model), feed).findings
+    assert (finding.verdict, finding.nodes) == ("undecided", ["c"])
+
+
+@pytest.mark.parametrize("offset", [13.6, 31])
+def test_a_tiny_probability_is_read_on_the_scale_of_one(real, offset):
+    model = graph(
+        "g (float[1,8] x) => (y) { s = Sub(x, k)\n p = Sigmoid(s)\n y = ReduceMean(p) }", k=np.float32(offset)
+    )
+    assert judge(model, real("onnxruntime"), {"x": normal(1, 8) / 10}).verdict == "sound"
+
+
+def test_a_small_fault_of_a_node_hides_no_large_one_of_its_fusion():
+    model = around("p = MatMul(a, w)\n b = Add(p, bias)", w=normal(16, 16), bias=normal(16, seed=1))
+    small, large = faulty(named("p"), backends.scaled), faulty(fused("p", "b"), lambda _, operands: operands[0])
+    result = judge(model, Stepped(lambda call, g: (small if call.node.label == "p" else large).step(call, g)))
+    assert blamed(result) == [["p"], ["p", "b"]]
+    assert "the bias is dropped" in result.findings[1].cause
+
+
+def test_a_faulty_fusion_of_5_percent_is_found_beside_8_bit_activations():
+    backend = faulty(fused("m", "t"), editing(lambda y: y * np.float32(1.05)), lambda call: INT8.step(call, None))
+    assert blamed(judge(packed(), backend)) == [["m", "t"]]
+
+
+def test_unwritten_memory_is_given_no_factor():
+    model = graph("g (float[4,8] x) => (y) { y = Tanh(x) }")
+    garbage = editing(lambda y: np.random.default_rng(0).integers(1, 99, y.shape, np.int32).view(np.float32))
+    assert "never written" in judge(model, faulty(named("y"), garbage)).findings[0].cause
+
+
+class Stale(Stepped):
+    def run(self, g, feed, repeat=1):
+        earlier = getattr(feed, "earlier", ())
+        return replace(super().run(g, earlier[0] if earlier else feed, repeat), earlier=len(earlier))
+
+
+def test_a_backend_that_keeps_its_first_input_is_wrong_at_the_node_that_reads_it(tmp_path):
+    backend = Stale(HEALTHY.step)
+    backend.spec = "onnxruntime"  # on which the repro runs, and passes
+    feed = Feed({"x": normal(1, 3, 14, 14)}, [{"x": normal(1, 3, 14, 14, seed=1)}])
+    (finding,) = judge(convnet(), backend, feed, out=tmp_path).findings
+    assert (finding.verdict, finding.kind, finding.nodes) == ("wrong", "state", ["c1"])
+    shown = subprocess.run(
+        [sys.executable, Path(finding.repro, "repro.py")], capture_output=True, text=True, check=False
+    )
+    assert (shown.returncode, "earlier inputs: []" in shown.stdout) == (0, True), shown.stderr
+
+
+def test_a_module_is_held_to_float32_however_small_the_exports_fault():
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.gelu(x, approximate="none" if torch.onnx.is_in_onnx_export() else "tanh")
+
+    assert ulpine.check(Net().eval(), "numpy", inputs=torch.linspace(-3, 3, 64)).verdict == "model-fault"

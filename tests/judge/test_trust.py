@@ -189,3 +189,11 @@ def test_a_module_is_held_to_float32_however_small_the_exports_fault():
             return torch.nn.functional.gelu(x, approximate="none" if torch.onnx.is_in_onnx_export() else "tanh")
 
     assert ulpine.check(Net().eval(), "numpy", inputs=torch.linspace(-3, 3, 64)).verdict == "model-fault"
+
+
+def test_an_integer_softmax_may_hold_its_multiplier_as_a_whole_number(real):
+    """ONNX Runtime's multiplies by 254 where the scale is the float32 nearest to 1 / 255."""
+    text = "g (uint8[300,9] x) => (y) { a = DequantizeLinear(x, s, z)\n p = Softmax(a)\n q = QuantizeLinear(p, t, z)\n"
+    model = graph(text + "y = DequantizeLinear(q, t, z) }", s=np.float32(0.02), t=np.float32(1 / 255), z=np.uint8(0))
+    result = judge(model, real("onnxruntime"))
+    assert (result.verdict, result.outputs[0].max_abs > 1e-3) == ("sound", True)

@@ -63,6 +63,7 @@ class Noise:
         self._is_biased = index % 4 == 3
         self._is_relative = index % 8 == 7
         self._streams: dict[Node, np.random.Generator] = {}
+        self._probabilities: set[str] = set()
         self._bits: dict[str, int] = {}  # of the tensors that have had a narrow format's noise
 
     def __call__(self, call: Call) -> list[Typed]:
@@ -72,6 +73,8 @@ class Noise:
         precision = self._precision[call.node]
         call = replace(call, values=[self._operand(call, index, precision) for index in range(len(call.values))])
         results = self._choose(call, compute(call))
+        if has(call.node, Trait.PROBABILITY):
+            self._probabilities.update(call.node.writes)
         if call.node in self._steps:
             results = self._with_flips(call, results)
         named = zip(call.node.outputs, results, strict=False)
@@ -81,6 +84,9 @@ class Noise:
         value, dtype, name = call.values[index], call.dtypes[index], call.node.inputs[index]
         if index == 0 and precision.int8:
             return self._disturbed(call.node, value, quantising_error(call), scattered=True)
+        if name in self._probabilities and has(call.node, Trait.QUANTISES) and call.has(1) and call[1].size == 1:
+            # An integer Softmax multiplies by the whole part of 1 / scale, which is off by a share of up to the scale.
+            return value * (1 - call[1] * self._streams[call.node].uniform(0.5, 1))
         if not is_float_tensor(value) or dtype is None or not is_float(dtype) or is_small_whole(value):
             return value
         format = coarsest(format_of(dtype), precision.operands)

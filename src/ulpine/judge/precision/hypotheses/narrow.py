@@ -17,10 +17,13 @@ from ulpine.judge.precision.proof import NARROW_FORMATS, SAME_SIZE, grid_of
 from ulpine.numerics.formats import FLOAT16, TF32, Array, Format, format_of, is_float
 from ulpine.ops import has_products
 from ulpine.ops.node import Node
+from ulpine.ops.traits import Trait, has
 
 
 def narrow_format(context: Context, failure: Failure, *, known_only: bool = False) -> Iterator[Claim]:
     known = context.precision.formats
+    # Behind a quantiser any error is drawn anew with the inputs, so that this shows nothing of a new format.
+    known_only |= any(has(node, Trait.QUANTISES) for node in failure.subgraph.graph.nodes[:-1])
     if is_lone(failure.subgraph) and context.judge_alone(failure.subgraph, failure.got).rounded:
         return  # its format is plain from its other elements, and does not explain these
     if format := grid_of(failure.comparisons, known):

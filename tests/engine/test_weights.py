@@ -10,8 +10,10 @@ from tests.engine.support import assert_close, checked_run, random_feed
 from tests.support.graphs import graph, normal
 from ulpine.engine import Engine
 from ulpine.engine.gpu.device import device
-from ulpine.engine.plan import Target
+from ulpine.engine.plan import ALIGNMENT, Target
 from ulpine.graph.evaluate import declared_step, evaluate
+from ulpine.web.bundle import bundle
+from ulpine.web.plans import compile_whole
 
 ONE = np.float32(1)
 RNG = np.random.default_rng(0)
@@ -109,3 +111,10 @@ def test_decoded_weights_reach_the_host_and_the_caller_and_pass_no_other_host_no
     for _ in range(2):
         assert_close(engine.run(feed), g, feed)
     assert "d" not in {transfer.name for plan in engine.plans() for transfer in plan.outputs}
+
+
+@pytest.mark.parametrize(("nodes", "weights", "nbytes"), LAYERS.values(), ids=LAYERS)
+def test_an_export_keeps_its_weights_packed(nodes, weights, nbytes):
+    g = graph(f"g (float[5,64] x) => (float y) {{ {nodes} }}", **weights)
+    files = bundle("", [], compile_whole(g, random_feed(g)).plans)
+    assert 0 <= sum(len(data) for name, data in files.items() if name.startswith("weights")) - nbytes < 3 * ALIGNMENT

@@ -196,7 +196,8 @@ class MonteCarlo:
         usual = 0.0 if not shares.size else float(shares.mean() if self._steps else np.median(shares))
         mean = np.maximum(mean, usual * scale)
         # One flip sets off others further on, at places that no rerun can foretell.
-        jump = worst(largest) if len(self._steps) > 1 or not is_float(plain.dtype) else largest
+        anywhere = len(self._steps) > 1 or any(has(node, Trait.QUANTISES | Trait.CONVERTS) for node in self._steps)
+        jump = np.maximum(largest, worst(largest[mean < scale])) if anywhere else largest
         bound = np.asarray(np.maximum(_ELEMENTWISE * mean, _FLIPS * jump) + rounding)
         for deviation in (distance(sample, exact) for sample in chosen):
             unbounded |= deviation > bound / _ELEMENTWISE

@@ -62,6 +62,7 @@ class Noise:
         # In one run of four a tensor gets a single draw: the bias of an approximation does not average out.
         self._is_biased = index % 4 == 3
         self._is_relative = index % 8 == 7
+        self._seeks_flips = index % 4 == 2
         self._streams: dict[Node, np.random.Generator] = {}
         self._probabilities: set[str] = set()
         self._bits: dict[str, int] = {}  # of the tensors that have had a narrow format's noise
@@ -101,10 +102,11 @@ class Noise:
 
     def _with_flips(self, call: Call, results: list[Result]) -> list[Result]:
         exact_call, exact = self._steps[call.node]
-        if (
-            np.shape(results[0].value) != np.shape(exact[0].value)
-            or np.sum(results[0].value != exact[0].value) >= _RARE
-        ):
+        if np.shape(results[0].value) != np.shape(exact[0].value):
+            return results
+        # A rounding's flips are all of one size, which the bound grants everywhere. Others are needed in their places.
+        is_sought = self._seeks_flips and not has(call.node, Trait.QUANTISES | Trait.CONVERTS)
+        if not is_sought and np.sum(results[0].value != exact[0].value) >= _RARE:
             return results
         values = [
             np.where(np.isfinite(x), x + _ENLARGED * (value - x), value)

@@ -133,3 +133,51 @@ def test_a_dump_that_does_not_belong_to_the_model_is_refused(tmp_path, held, inp
         ulpine.check(
             model("g (float[3] x) => (float[3] y) { y = Relu(x) }"), f"dump:{tmp_path / 'dump.npz'}", inputs=inputs
         )
+
+
+def check_dump(tmp_path, net, tensors, feed, **options):
+    np.savez(tmp_path / "dump.npz", **tensors)
+    return ulpine.check(to_proto(net), f"dump:{tmp_path / 'dump.npz'}", inputs=feed, **options).results[0]
+
+
+def test_labels_alone_prove_nothing_and_a_flipped_one_accuses_no_one(tmp_path):
+    net = graph("g (float[256,32] x) => (y) { s = MatMul(x, w)\n y = ArgMax<axis=1>(s) }", w=normal(32, 16))
+    feed, device = {"x": normal(256, 32, seed=1)}, Stepped(lambda call, _: STEPS["bf16"](call))
+    labels = [one.run(net, feed).outputs[0] for one in (HEALTHY, device)]
+    assert (labels[0]["y"] != labels[1]["y"]).any()
+    assert [check_dump(tmp_path, net, tensors, feed).verdict for tensors in labels] == ["undecided"] * 2
+
+
+def test_the_branch_that_the_device_took_is_judged(tmp_path):
+    net = graph(
+        """g (float[4,8] x) => (float[4,8] y) {
+            m = ReduceMax<keepdims=0>(x)
+            c = Greater(m, zero)
+            y = If(c) <then_branch = t () => (float[4,8] p) { [dense] p = MatMul(x, w) },
+                       else_branch = e () => (float[4,8] n) { n = Neg(x) }>
+        }""",
+        w=normal(8, 8),
+        zero=np.float32(0),
+    )
+    feed = {"x": normal(4, 8, seed=1)}
+    right = feed["x"] @ net.weights["w"]
+    tensors = {"m": feed["x"].max(), "c": np.True_, "p": 2 * right, "y": 2 * right}
+    assert blamed(check_dump(tmp_path, net, tensors, feed)) == [["dense"]]
+    tf32 = Stepped(lambda call, _: STEPS["tf32"](call)).run(net, feed).outputs[0]
+    assert check_dump(tmp_path, net, tf32, feed, allow="tf32").exit_code == 0
+
+
+def test_sequences_are_read_stacked_or_by_element(tmp_path):
+    net = graph("g (float[3,4] x) => (y) { s = SplitToSequence(x)\n y = ConcatFromSequence<axis=0>(s) }")
+    feed = {"x": normal(3, 4)}
+    parts = np.split(feed["x"], 3)
+    for sequence in ({"s": parts}, {f"s.{index}": part for index, part in enumerate(parts)}):
+        result = check_dump(tmp_path, net, {**sequence, "y": feed["x"]}, feed)
+        assert (result.verdict, result.judged) == ("sound", 2)
+
+
+def test_an_output_under_another_name_is_no_pass(tmp_path):
+    tensors = HEALTHY.run(expose(convnet()), FEED).outputs[0]
+    assert check_dump(tmp_path, convnet(), {"c1": tensors["c1"], "y:0": tensors["y"]}, FEED).verdict == "undecided"
+    with pytest.raises(ulpine.UsageError, match="not a tensor of numbers"):
+        check_dump(tmp_path, convnet(), {"c1": tensors["c1"].view("V4")}, FEED)

@@ -15,7 +15,7 @@ from tests.support.backends import Stepped, WholeOnly, editing, faulty, fused, n
 from tests.support.graphs import graph, normal
 from tests.support.judging import around, blamed, judge
 from ulpine.explain.words import TEMPLATES
-from ulpine.graph.cut import Piece
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.evaluate import call_of, declared_step, evaluate, typed
 from ulpine.graph.inputs import make_feed
 from ulpine.judge.bounds.montecarlo import MonteCarlo
@@ -115,7 +115,7 @@ def test_4_a_bound_does_not_depend_on_the_error(seed):
     call = call_of(node, {name: typed(x) for name, x in {**model.weights, **feed}.items()})
     bounds = []
     for factor in (1.5, -3):
-        whole = MonteCarlo(Piece(model, feed), PrecisionMap(Precision()))
+        whole = MonteCarlo(Subgraph(model, feed), PrecisionMap(Precision()))
         whole.reruns(16)
         (of_all,) = whole._compare({name: x * x.dtype.type(factor) for name, x in right.items()}, whole.reruns(16))
         ((y, _),) = declared_step(call)

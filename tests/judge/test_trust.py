@@ -12,6 +12,7 @@ import torch
 import ulpine
 from tests.judge.test_groups import LAYER_NORM, deep
 from tests.judge.test_int8 import INT8, packed
+from tests.judge.test_outcomes import LOOP
 from tests.judge.test_precision import STEPS, fourier_step
 from tests.support import backends
 from tests.support.backends import Stepped, WholeOnly, editing, faulty, fused, named, narrow_step
@@ -197,3 +198,34 @@ def test_an_integer_softmax_may_hold_its_multiplier_as_a_whole_number(real):
     model = graph(text + "y = DequantizeLinear(q, t, z) }", s=np.float32(0.02), t=np.float32(1 / 255), z=np.uint8(0))
     result = judge(model, real("onnxruntime"))
     assert (result.verdict, result.outputs[0].max_abs > 1e-3) == ("sound", True)
+
+
+@pytest.mark.parametrize(("label", "verdict"), [(0, "sound"), (1, "sound"), (3, "wrong"), (999, "wrong")])
+def test_a_near_tie_leaves_open_only_the_tied_indices(label, verdict):
+    model = graph("g (float[1,4] x) => (y) { t = Tanh(x)\n y = ArgMax<axis=1>(t) }")
+    backend = faulty(fused("t", "y"), editing(lambda y: np.full_like(y, label)))
+    assert judge(model, backend, {"x": np.float32([[20, 21, 0, -3]])}).verdict == verdict
+
+
+def test_an_open_choice_excuses_no_value_that_no_choice_gives():
+    text = "g (float[2,8] u) => (y) { s = ScatterND(x, i, u)\n y = MatMul(s, w) }"
+    model = graph(text, x=normal(4, 8), i=np.int64([[1], [1]]), w=normal(8, 8))
+    assert (
+        judge(model, faulty(fused("s", "y"), editing(lambda y: y + 1e6 * (np.arange(4) == 1)[:, None]))).verdict
+        == "wrong"
+    )
+
+
+def test_a_chaotic_loop_of_zeros_is_not_taken_for_a_format():
+    loop = LOOP.replace("next = Tanh(p)", "[curve] next = Tanh(p)")
+    model = around(loop, width=8, trips=np.int64(40), yes=np.True_, w=normal(8, 8))
+    inside = faulty(lambda node, g: node.label == "curve" and node not in g.nodes, editing(np.zeros_like))
+    assert judge(model, inside, allow=frozenset({"bf16", "float16", "tf32"})).exit_code != 0
+
+
+def test_a_mask_that_float16_holds_at_its_end_is_no_fault():
+    mask = np.where(np.tri(16), 0, np.finfo(np.float32).min).astype(np.float32)
+    result = judge(
+        around("s = Add(a, mask)\n b = Softmax(s)", mask=mask), Stepped(lambda call, _: STEPS["float16"](call))
+    )
+    assert kinds(result) == [("imprecise", "float16")]

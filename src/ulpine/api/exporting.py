@@ -13,7 +13,7 @@ from ulpine.api.arguments import progress_for, require_usable
 from ulpine.api.folders import require_room, write_files
 from ulpine.engine.ir.types import UnsupportedError
 from ulpine.errors import BackendError, NoReferenceError, UsageError
-from ulpine.graph.cut import Piece
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.evaluate import declared_step, evaluate, stored
 from ulpine.graph.given import Given, overridden
 from ulpine.graph.inputs import make_feed
@@ -71,7 +71,7 @@ def export_web(
         progress("compiling", 0, 0)
         compiled = compile_whole(graph, feed)
         progress("bounding the outputs", 0, 0)
-        reference = _reference(Piece(graph, feed), seed)
+        reference = _reference(Subgraph(graph, feed), seed)
         files = files_of(Path(graph.name).name, compiled, reference)  # the page does not tell where the model lay
     except UnsupportedError as error:
         raise UsageError(f"{graph.name} cannot be exported, since a browser's GPU does not take {error}.") from None
@@ -89,7 +89,7 @@ def export_web(
     return Export(folder, {name: len(data) for name, data in files.items()}, phrases, tuple(notes))
 
 
-def _reference(piece: Piece, seed: int) -> Reference:
+def _reference(piece: Subgraph, seed: int) -> Reference:
     monte_carlo = MonteCarlo(piece, PrecisionMap(Precision(shader=True)), seed)
     bounds = monte_carlo.bounds()
     expected = {out.name: stored(out.exact, held_as(out.dtype) if is_float(out.dtype) else out.dtype) for out in bounds}

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from ulpine.checkup.case import Review
 from ulpine.checkup.outcomes import Growth, Layer, Outcome
-from ulpine.graph.cut import Piece
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.evaluate import evaluate
 from ulpine.graph.model import Port
 from ulpine.judge.results import NodeResult, Result
@@ -19,7 +19,7 @@ _GRAVITY = ("wrong", "imprecise", "unjudged", "sound")
 _NOTABLE = 10  # times; values that grow less than this through a whole stack explain nothing
 
 
-def growth_review(piece: Piece, names: Sequence[str]) -> Review:
+def growth_review(piece: Subgraph, names: Sequence[str]) -> Review:
     """`names` are those of the last node of each layer, and of that node's output."""
 
     @cache

@@ -9,7 +9,7 @@ from ulpine.backends.protocol import Backend, Identity
 from ulpine.checkup.case import Case
 from ulpine.checkup.trial import WHEN_EXPOSED
 from ulpine.explain.repro import Repro, write_repro_folder
-from ulpine.graph.cut import Piece, expose
+from ulpine.graph.cut import Subgraph, expose
 from ulpine.graph.save import save
 from ulpine.graph.tensors import write_npz
 from ulpine.judge.checks.crashes import unanswered
@@ -44,5 +44,5 @@ def write_case(out: Path, case: Case, finding: Finding, backend: Backend, identi
         repro = Repro(f"{case.name}-{identity.runtime}", case.name, script, write_files, finding.evidence)
         return write_repro_folder(out, repro, finding, backend.spec, identity)
     graph = expose(case.piece.graph) if finding.cause.startswith(WHEN_EXPOSED) else case.piece.graph
-    failure = unanswered(Piece(replace(graph, name=case.group), case.piece.feed), identity.shader)
+    failure = unanswered(Subgraph(replace(graph, name=case.group), case.piece.feed), identity.shader)
     return write_repro(out, finding, failure, backend, identity, _RUNS)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import NodeProto, helper
 
-from ulpine.graph.cut import Piece
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.model import Port
 from ulpine.graph.proto import from_proto
 from ulpine.graph.save import with_typed_outputs
@@ -66,7 +66,7 @@ def node(op: str, *operands: Operand, **attrs: Any) -> Tensor:
     return Tensor(None, op, operands, attrs)
 
 
-def piece_of(*outputs: Tensor, opset: int = OPSET) -> Piece:
+def piece_of(*outputs: Tensor, opset: int = OPSET) -> Subgraph:
     draft = _Draft()
     ports = [*map(draft.name_of, outputs), *draft.side_outputs]
     model = helper.make_model(
@@ -78,7 +78,7 @@ def piece_of(*outputs: Tensor, opset: int = OPSET) -> Piece:
     graph = replace(from_proto(model), inputs=inputs, outputs=tuple(map(Port, ports)), weights=draft.weights)
     # Shapes are left to the backend, whose idea of them is under test too.
     typed = tuple(Port(port.name, port.dtype) for port in with_typed_outputs(graph).outputs)
-    return Piece(replace(graph, outputs=typed), draft.feed)
+    return Subgraph(replace(graph, outputs=typed), draft.feed)
 
 
 class _Draft:

@@ -51,18 +51,21 @@ def result_of(
         notes.append(cause("ill-conditioned", elements=sum(wide.values()), nodes=list(wide)))
     undrawn = {name: trace.exact[name] for name in trace.outputs_free_of(trace.random) if name in trace.exact}
     outputs = tuple(output_results(judgement.outputs, undrawn, expected))
+    nodes = tuple(_node_results(judgement))
     is_wrong = any(fault.verdict == "wrong" for fault in faults)
     sensitivities = [outcome.sensitivity, *(check.sensitivity for check in outcome.nodes.values())]
     return replace(
         blank,
         findings=tuple(findings),
-        nodes=tuple(_node_results(judgement)),
+        nodes=nodes,
         outputs=outputs,
         by_fallback=tuple(sorted({n.op for n in trace.graph.nodes if not record_of(n) and n not in trace.unknown})),
         stability=words(judgement.repeats).replace(" within rounding" * is_wrong, "") if judgement.repeats else "",
         notes=(*blank.notes, *map(words, notes)),
         views=tuple(views(trace, nodes_named(trace.graph, options.show))),
-        sensitivity=float(f"{min(max(*sensitivities, 2.0**-23), 1):.1e}"),
+        sensitivity=float(f"{min(max(*sensitivities, 2.0**-23), 1):.1e}")
+        if any(n.status != "unjudged" for n in nodes)
+        else None,
         effect=effect_of(outputs, judgement.outputs, undrawn),
     )
 

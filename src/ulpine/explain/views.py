@@ -43,7 +43,8 @@ def effect_of(results: Sequence[OutputResult], outputs: Tensors, exact: Tensors)
                 return f"The top-1 of {result.name} differs from that of float64{rows}."
     far = [result for result in results if result.correlation is not None and _FAR < (result.max_rel or 0) < np.inf]
     if furthest := max(far, key=lambda result: result.max_rel or 0, default=None):
-        return f"The output {furthest.name} differs from float64 by up to {furthest.max_rel:.0%} of its range."
+        share = f"up to {furthest.max_rel:.0%} of" if (furthest.max_rel or 0) < 1 else "more than"
+        return f"The output {furthest.name} differs from float64 by {share} its range."
     return ""
 
 

@@ -194,7 +194,7 @@ TEMPLATES: dict[Topic, str | Callable[..., str]] = {
     "other-reading": "{doubt}",
     "unproved": lambda hypothesis: (
         f"the error has the size of that of {_HYPOTHESES.get(hypothesis, hypothesis)}, "
-        "but the rerun that would tell this from a fault is not possible"
+        "but no rerun can tell this from a fault"
     ),
     "too-far-apart": lambda names: (
         f"the delivered tensors lie so far apart that rounding could hide a fault between them; add {_halfway(names)}"
@@ -213,6 +213,7 @@ TEMPLATES: dict[Topic, str | Callable[..., str]] = {
     "expected-random": lambda names: (
         f"the expected {_names(names)} could not be compared, since a random or unknown node comes before"
     ),
+    "expected-open": "the expected {name} differs, but ONNX leaves the result of the {op} before it open",
     "expected-too-wide": "the expected {name} could not be judged: rounding alone moves it as far as a fault would",
     "expected-unproved": "the expected {name} differs by as much as {format} rounds, which a faulty export can too; "
     "if it comes from a device that uses {format}, pass --allow {format}",
@@ -269,6 +270,13 @@ TEMPLATES: dict[Topic, str | Callable[..., str]] = {
     "cut-only": lambda nodes: (
         f"The backend has a fault that this model does not reach. Cut out, {_place(nodes[0])} and "
         f"{count(len(nodes) - 1, 'more node')} are wrong; behind the nodes that feed them, they are right."
+    ),
+    "unfused": lambda nodes: (
+        f"A faulty fusion with {_names([_place(node) for node in nodes])} would not have shown: its draws differ from "
+        "run to run, so it was judged only by itself."
+    ),
+    "strangers": lambda names: (
+        f"the dump lacks an output of the model, and holds tensors that the model does not have: {_names(names)}"
     ),
     "windows-too-wide": "In {count:,} of the groups that were run fused, rounding alone could hide a fault. Shorter "
     "groups took their place.",

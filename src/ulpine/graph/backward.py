@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from ulpine.errors import NoReferenceError, UsageError
-from ulpine.graph.cut import Piece
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.evaluate import declared_step, evaluate
 from ulpine.graph.gradient import PREFIX, differentiate, is_differentiable, parameters
 from ulpine.numerics.formats import is_float
 
 
-def backward_pass(model: Piece, seed: int) -> Piece:
+def backward_pass(model: Subgraph, seed: int) -> Subgraph:
     """The gradients of all float inputs and parameters. Those of the outputs are drawn at random."""
     graph, feed = model.graph, dict(model.feed)
     floats = (name for name, value in feed.items() if isinstance(value, np.ndarray) and is_float(value.dtype))
@@ -29,4 +29,4 @@ def backward_pass(model: Piece, seed: int) -> Piece:
                 raise UsageError(f"The shapes of the outputs of {graph.name} cannot be found: {error}.") from error
             shape = outputs[port.name.removeprefix(PREFIX)].shape
         feed[port.name] = np.asarray(rng.standard_normal(shape)).astype(port.dtype)
-    return Piece(backward, feed)
+    return Subgraph(backward, feed)

@@ -21,11 +21,12 @@ from ulpine.ops.record import Call, Value
 Turn: TypeAlias = tuple[Node, bool]  # an If, and its condition
 
 
-def unfolded(graph: Graph, feed: Mapping[str, Value]) -> Graph:
-    """The graph without the Ifs whose condition is beyond doubt. Published decoders are often one such If."""
+def unfolded(graph: Graph, feed: Mapping[str, Value], seen: Mapping[str, Value] | None = None) -> Graph:
+    """The graph without the Ifs whose condition is beyond doubt, or was `seen`. Many a decoder is one such If."""
     left: set[Node] = set()
     while node := next((n for n in graph.nodes if (n.domain, n.op) == ("", "If") and n not in left), None):
-        branch = _taken(graph, node, feed)
+        condition = np.asarray((seen or {}).get(node.inputs[0], ()))
+        branch = branch_of(node, bool(condition.item())) if condition.size == 1 else _taken(graph, node, feed)
         if branch is None or _clashes(graph, branch):
             left.add(node)
         else:

@@ -17,7 +17,7 @@ from ulpine.ops.record import Value
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class Subgraph:
     """A graph with the inputs to run it on."""
 
     graph: Graph
@@ -27,14 +27,14 @@ class Piece:
     def operands(self) -> dict[str, Value]:
         return {**self.graph.weights, **self.feed}
 
-    def with_operands(self, changed: Mapping[str, Value]) -> Piece:
+    def with_operands(self, changed: Mapping[str, Value]) -> Subgraph:
         """The same nodes on other values, perhaps of other shapes. A weight stays a weight."""
         feed = {name: changed.get(name, value) for name, value in self.feed.items()}
         weights = {name: changed.get(name, value) for name, value in self.graph.weights.items()}
         inputs = tuple(port_of(name, value) for name, value in feed.items())
         outputs = tuple(replace(port, shape=None) for port in self.graph.outputs)
         graph = replace(self.graph, inputs=inputs, outputs=outputs, weights=weights, source=None, annotated_for={})
-        return Piece(graph, feed)
+        return Subgraph(graph, feed)
 
 
 def expose(graph: Graph) -> Graph:
@@ -47,10 +47,10 @@ def expose(graph: Graph) -> Graph:
     return replace(graph, outputs=graph.outputs + inner, source=None) if inner else graph
 
 
-def cut(graph: Graph, nodes: Collection[Node], values: Mapping[str, Typed], static: Collection[str]) -> Piece:
+def cut(graph: Graph, nodes: Collection[Node], values: Mapping[str, Typed], static: Collection[str]) -> Subgraph:
     """`nodes` as a graph of their own, reading `values` where they read from outside.
 
-    What is `static` in the whole model is a weight in the piece, since runtimes rewrite constants differently. The
+    What is `static` in the whole model is a weight in the subgraph, since runtimes rewrite constants differently. The
     outputs are the tensors that the rest of the model needs, and no others: an extra output would forbid fusions.
     """
     members = set(nodes)
@@ -68,7 +68,7 @@ def cut(graph: Graph, nodes: Collection[Node], values: Mapping[str, Typed], stat
     ]
     outputs = tuple(Port(name, values[name][1]) if _is_tensor(values.get(name)) else Port(name) for name in needed)
     inputs = tuple(port_of(name, value) for name, value in feed.items())
-    return Piece(replace(graph, nodes=ordered, inputs=inputs, outputs=outputs, weights=weights, source=None), feed)
+    return Subgraph(replace(graph, nodes=ordered, inputs=inputs, outputs=outputs, weights=weights, source=None), feed)
 
 
 def with_dequantisers(graph: Graph, nodes: Collection[Node]) -> set[Node]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ulpine.errors import BackendError, NoReferenceError
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.evaluate import call_of, typed
 from ulpine.judge.bounds.montecarlo import MonteCarlo
 from ulpine.judge.comparison import Comparisons, Tensors, failing

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.judge.comparison import Comparisons, Tensors
 from ulpine.judge.results import Verdict
 from ulpine.ops.node import Node
@@ -27,8 +27,9 @@ Topic: TypeAlias = Literal[
     "expected", "expected-format", "refused", "untouched-refused",
     # Tests that could not be made.
     "unjudged", "no-reference", "withheld", "body-too-wide", "empty", "fallback", "other-reading", "unproved",
-    "too-far-apart", "no-windows", "open-choice", "outputs-unjudged", "missing-outputs", "expected-unjudged",
-    "expected-random", "expected-too-wide", "expected-unproved", "incomplete",
+    "too-far-apart", "no-windows", "open-choice", "outputs-unjudged", "missing-outputs", "strangers",
+    "expected-unjudged",
+    "expected-random", "expected-open", "expected-too-wide", "expected-unproved", "incomplete",
     # Evidence.
     "elements", "on-average", "alone-too", "right-alone", "not-rerun", "minimal", "seven-bits", "cured-by-exposing",
     "fresh-is-right", "moments", "type-alone", "residual", "on-grid", "by-size", "narrow-down",
@@ -37,7 +38,7 @@ Topic: TypeAlias = Literal[
     "in-output", "in-expected", "repeats", "fails-alone", "fails-together", "invalid",
     # How a node was cleared, and notes.
     "saturated", "whole-body", "window", "in-span", "behind-fault", "exposed-copy", "correlated", "transformed",
-    "cut-only", "windows-too-wide", "amplified", "finiteness", "ill-conditioned", "later-failure",
+    "cut-only", "unfused", "windows-too-wide", "amplified", "finiteness", "ill-conditioned", "later-failure",
     "identical", "vary", "vary-wrongly",
 ]
 # fmt: on

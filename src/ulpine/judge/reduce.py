@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ulpine.errors import NoReferenceError
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.evaluate import evaluate
 from ulpine.judge.comparison import worst_of
 from ulpine.judge.context import Context

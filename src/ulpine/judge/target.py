@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from ulpine.errors import BackendError
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.judge.comparison import Tensors
 from ulpine.ops.node import Node
 from ulpine.ops.record import Value

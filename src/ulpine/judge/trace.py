@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ulpine.graph.cut import Piece as Subgraph
-from ulpine.graph.cut import cut, static_names, upstream
+from ulpine.graph.cut import Subgraph, cut, static_names, upstream
 from ulpine.graph.evaluate import Typed, call_of
 from ulpine.graph.model import Graph
 from ulpine.judge.comparison import Tensors

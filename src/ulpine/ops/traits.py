@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from enum import Flag, auto
 
@@ -78,6 +78,24 @@ def is_random(call: Call) -> bool:
 def summed_axis(call: Call) -> int:
     """Of the first factor of a matrix product."""
     return 0 if call.attr("transA") else -1
+
+
+def picked_scores(call: Call, indices: Array) -> Array | None:
+    """The elements of its operand that these results of a ranking stand for, NaN for none; None for other nodes."""
+    if call.node.op not in ("ArgMax", "ArgMin", "TopK") or indices.dtype.kind != "i":
+        return None
+    x, axis = call[0], call.attr("axis", -1 if call.node.op == "TopK" else 0)
+    places = indices if indices.ndim == x.ndim else np.expand_dims(indices, axis)
+    is_valid = (places >= 0) & (places < x.shape[axis])
+    return np.where(is_valid, np.take_along_axis(x, np.where(is_valid, places, 0), axis), np.nan).reshape(indices.shape)
+
+
+def with_bodies(node: Node) -> Iterator[Node]:
+    """The node, and those inside it at any depth."""
+    yield node
+    for body in node.attrs.values():
+        for inner in getattr(body, "nodes", ()):
+            yield from with_bodies(inner)
 
 
 def narrows(node: Node) -> bool:

@@ -59,7 +59,7 @@ def _put_head(page: Page, block: Sequence[Result], with_inputs: bool) -> None:
     title = f"{wording.verdict_text(first)}: {first.model} on {joined([result.backend for result in block])}"
     page.gap()
     page.say(title, style=STYLES[first.verdict], wrap=False)
-    page.say(wording.MEANINGS[first.verdict], lead="  ")
+    page.say(wording.meaning(block), lead="  ")
     for effect in wording.effects(block):
         page.say(effect, lead="  ", style=STYLES["imprecise"])
     identities = _merged({result.backend: identity_fields(result.identity, result.on_cpu) for result in block})

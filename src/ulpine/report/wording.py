@@ -36,6 +36,13 @@ def headline(results: Sequence[Result]) -> tuple[str, str]:
     return verdict, f"{sum(result.verdict == verdict for result in results)} of {len(results)} checks"
 
 
+def meaning(results: Sequence[Result]) -> str:
+    verdict = gravest(result.verdict for result in results)
+    if verdict == "sound" and any(result.judged < len(result.nodes) for result in results):
+        return "All that was judged is within the rounding of its declared type, but some nodes were not."
+    return MEANINGS[verdict]
+
+
 def effects(results: Sequence[Result]) -> list[str]:
     """What has become of the answers. It stands beside the verdict, which is on the kernels alone."""
     told = [result for result in results if result.effect][:_MOST_LINES]

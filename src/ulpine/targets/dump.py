@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,8 @@ import numpy as np
 from ulpine.backends.protocol import Identity, Remedy, Run
 from ulpine.errors import BackendError, UnsupportedError, UsageError
 from ulpine.explain.words import count
-from ulpine.graph.cut import Piece
+from ulpine.graph.branches import unfolded
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.exposure import exposed
 from ulpine.graph.forecast import forecast
 from ulpine.graph.functions import nested_nodes
@@ -18,6 +21,7 @@ from ulpine.graph.given import Given, fit_inputs, names_text, overridden
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.tensors import read_tensors
 from ulpine.judge.comparison import Tensors, relative_error
+from ulpine.judge.faults import Fault, cause
 from ulpine.judge.pipeline import Judgement
 from ulpine.numerics.formats import BFLOAT16, Array, is_float
 from ulpine.numerics.narrow import is_narrow
@@ -27,6 +31,14 @@ from ulpine.ops.record import Value
 from ulpine.paths import user_path
 
 PREFIX = "dump:"
+_MAKE_SEQUENCES = (
+    "SplitToSequence",
+    "SequenceConstruct",
+    "SequenceEmpty",
+    "SequenceInsert",
+    "SequenceErase",
+    "SequenceMap",
+)
 _NO_RUNS = "a dump holds what a device once computed, and cannot run anything; give it to `ulpine check`"
 _SCRIPT = '''def run(model_path, feed):
     """Run model.onnx on inputs.npz on the device, and save what it gives as outputs.npz in this folder."""
@@ -92,13 +104,22 @@ class DumpTarget:
     is_live = warmed = False
     shader = True  # the device is unknown, and may be a GPU
 
-    def __init__(self, dump: Dump, untouched: Graph, graph: Graph, feed: Tensors) -> None:
-        """`graph` is the untouched model with the branches that it takes laid open."""
-        self.model = Piece(graph, dict(feed))
-        held, ports = dump.tensors(untouched), forecast(graph, feed)
-        self._tensors = {name: _fitted(x, ports.get(name)) for name, x in held.items() if name in graph.producers}
+    def __init__(self, dump: Dump, untouched: Graph, feed: Tensors) -> None:
+        held = dump.tensors(untouched)
+        if odd := [name for name, x in held.items() if x.dtype.kind == "V" and (x.dtype.names or x.itemsize > 2)]:
+            raise UsageError(f"{odd[0]!r} in {dump.path} is not a tensor of numbers; save it in the model's type.")
+        graph = unfolded(untouched, feed, held)
+        self.model, ports = Subgraph(graph, dict(feed)), forecast(graph, feed)
+        self._tensors: dict[str, Value] = {n: _fitted(x, ports.get(n)) for n, x in held.items() if n in graph.producers}
+        for name in self._tensors.keys() & {node.outputs[0] for node in graph.nodes if node.op in _MAKE_SEQUENCES}:
+            self._tensors[name] = [np.asarray(element) for element in np.atleast_1d(held[name])]  # NumPy stacks them
         inner = {name for node in nested_nodes(node.proto for node in untouched.nodes) for name in node.output}
-        self._strangers = [name for name in held if name not in inner and name not in self.model.operands]
+        for name in graph.producers.keys() - held.keys():  # a sequence, as `ulpine run` saves one
+            elements = list(takewhile(held.__contains__, (f"{name}.{index}" for index in range(len(held)))))
+            if elements and inner.isdisjoint(elements):
+                self._tensors[name] = [held[element] for element in elements]
+                inner.update(elements)
+        self.strangers = [name for name in held if name not in inner and name not in self.model.operands]
         if not self._tensors:
             raise UsageError(
                 f"{dump.path} holds no tensor that {graph.name} computes (it has {names_text(held)}); "
@@ -120,11 +141,17 @@ class DumpTarget:
     def rerun(self, exposed: Sequence[str], repeat: int, *, warm: bool) -> Sequence[Tensors] | BackendError:
         return UnsupportedError(_NO_RUNS)
 
-    def replay(self, subgraph: Piece, repeat: int = 1) -> Sequence[Tensors] | BackendError:
+    def replay(self, subgraph: Subgraph, repeat: int = 1) -> Sequence[Tensors] | BackendError:
         return UnsupportedError(_NO_RUNS)
 
-    def replay_all(self, subgraphs: Sequence[Piece]) -> list[Tensors | None]:
+    def replay_all(self, subgraphs: Sequence[Subgraph]) -> list[Tensors | None]:
         return [None] * len(subgraphs)
+
+    def gaps(self) -> list[Fault]:
+        """An output that was saved under another name must not pass unseen."""
+        if not self.strangers or all(port.name in self._tensors for port in self.model.graph.outputs):
+            return []
+        return [Fault("undecided", "unjudged", (), cause("strangers", names=self.strangers))]
 
     def notes(self, judgement: Judgement) -> tuple[str, ...]:
         trace = judgement.context.trace
@@ -134,8 +161,8 @@ class DumpTarget:
         ]
         if lacking := [name for name in trace.graph.producers if name in trace.estimated]:
             notes.append(f"The dump lacks {count(len(lacking), 'tensor')}: {names_text(lacking, 4)}.")
-        if self._strangers:
-            notes.append(f"The model has no tensors named {names_text(self._strangers, 4)}, so these were not judged.")
+        if self.strangers:
+            notes.append(f"The model has no tensors named {names_text(self.strangers, 4)}, so these were not judged.")
         return tuple(notes)
 
 
@@ -144,14 +171,18 @@ def _fitted(value: Array, port: Port | None) -> Array:
     value = np.require(value, value.dtype.newbyteorder("=") if not value.dtype.isnative else None, ["C", "A"])
     if port is None:
         return value
-    shape = tuple(size for size in port.shape or () if isinstance(size, int))
-    if port.shape is not None and len(shape) == len(port.shape) and value.size == np.prod(shape):
-        is_padded = [size for size in value.shape if size != 1] == [size for size in shape if size != 1]
-        value = value.reshape(shape) if value.ndim == 1 or is_padded else value
-    if port.dtype is None or value.dtype == port.dtype or value.dtype.kind in "OUS":
+    shape = [size if isinstance(size, int) else -1 for size in port.shape or ()]
+    is_padded = [size for size in value.shape if size != 1] == [size for size in shape if size != 1]
+    if port.shape is not None and (value.ndim == 1 or is_padded):
+        with suppress(ValueError):
+            value = value.reshape(shape)
+    if port.dtype is None or value.dtype == port.dtype or value.dtype.kind in "OUSc":
         return value
-    if value.dtype.type is np.void and is_narrow(port.dtype) and value.itemsize == port.dtype.itemsize:
-        return value.view(port.dtype)  # NumPy's files keep only the width of a type that NumPy does not know
+    is_bits = value.dtype.type is np.void or (value.dtype.kind == "u" and is_float(port.dtype))
+    if is_bits and is_narrow(port.dtype) and value.itemsize == port.dtype.itemsize:
+        return value.view(port.dtype)  # NumPy's files keep only the bits of a type that NumPy does not know
+    if value.dtype.type is np.void:
+        raise UsageError(f"{port.name!r} in the dump is not a tensor of numbers; save it as {port.dtype.name}.")
     with np.errstate(all="ignore"):
         converted = value.astype(port.dtype)
     is_kept = np.array_equal(converted.astype(value.dtype), value, equal_nan=is_float(value.dtype))

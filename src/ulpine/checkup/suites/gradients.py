@@ -12,7 +12,7 @@ from ulpine.checkup.case import Case
 from ulpine.checkup.outcomes import Outcome
 from ulpine.checkup.sketch import Tensor, fed, node, piece_of
 from ulpine.graph.backward import backward_pass
-from ulpine.graph.cut import Piece, expose
+from ulpine.graph.cut import Subgraph, expose
 from ulpine.ops.record import Value
 from ulpine.ops.samples import normal, uniform
 from ulpine.ops.sliding import sliding_axes
@@ -37,14 +37,14 @@ def cases(seed: int) -> Iterator[Case]:
         piece = _backward(_deformed(rng, *form), seed)
         yield _case("DeformConv", f"DeformConv: {variant}, fusion on", piece)
         # No runtime can fuse away a tensor that is an output.
-        yield _case("DeformConv", f"DeformConv: {variant}, fusion off", Piece(expose(piece.graph), piece.feed))
+        yield _case("DeformConv", f"DeformConv: {variant}, fusion off", Subgraph(expose(piece.graph), piece.feed))
 
 
-def _backward(output: Tensor, seed: int) -> Piece:
+def _backward(output: Tensor, seed: int) -> Subgraph:
     return backward_pass(piece_of(output, opset=_OPSET), seed)
 
 
-def _case(group: str, name: str, piece: Piece) -> Case:
+def _case(group: str, name: str, piece: Subgraph) -> Case:
     def review(outcome: Outcome, _: Mapping[str, Value]) -> Outcome:
         return replace(outcome, result=retold(outcome.result, piece.graph))
 

@@ -10,7 +10,7 @@ import numpy as np
 from ulpine.checkup.case import Case
 from ulpine.checkup.suites import attributes, edges, extremes, fusions, random
 from ulpine.graph.cases import case_graphs
-from ulpine.graph.cut import Piece
+from ulpine.graph.cut import Subgraph
 from ulpine.ops import records
 
 FAMILIES = (*edges.FAMILIES, *attributes.FAMILIES, *extremes.FAMILIES, *fusions.FAMILIES)
@@ -46,6 +46,6 @@ def cases(seed: int) -> Iterator[Case]:
         if op not in random.OPERATORS:
             group = f"{domain}.{op}" if domain else op
             for number, (graph, feed) in enumerate(case_graphs(record, _SameShapes(seed)), 1):
-                yield Case(group, f"{group}: case {number}", Piece(graph, feed))
+                yield Case(group, f"{group}: case {number}", Subgraph(graph, feed))
     for family in FAMILIES:
         yield from family(np.random.default_rng(seed))

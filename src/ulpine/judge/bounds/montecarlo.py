@@ -10,10 +10,9 @@ from functools import cached_property, partial
 import numpy as np
 
 from ulpine.errors import NoReferenceError
-from ulpine.graph.cut import Piece as Subgraph
-from ulpine.graph.cut import static_names, upstream
+from ulpine.graph.cut import Subgraph, static_names, upstream
 from ulpine.graph.evaluate import Step, Typed, evaluate, stored
-from ulpine.judge.bounds.node import extreme_choices, permitted
+from ulpine.judge.bounds.node import extreme_choices, is_contender, permitted
 from ulpine.judge.bounds.noise import Noise, kept
 from ulpine.judge.bounds.screen import ILL_CONDITIONED, centred, scale_of
 from ulpine.judge.comparison import Comparison, Comparisons, Tensors, pairs, passes
@@ -23,7 +22,7 @@ from ulpine.numerics.formats import FLOAT32, Array, DType, Format, format_of, is
 from ulpine.ops import compute
 from ulpine.ops.node import Node
 from ulpine.ops.record import Call, Result, Value
-from ulpine.ops.traits import Trait, has, narrows
+from ulpine.ops.traits import Trait, has, narrows, picked_scores
 from ulpine.threads import CORES
 
 # Reruns are added in these steps until the outputs are explained. A rerun crosses a step that a right backend can
@@ -180,8 +179,15 @@ class MonteCarlo:
             mean = np.where(deviation > _ELEMENTWISE * mean, np.maximum(finite_part(deviation), mean), mean)
         is_signal = is_float(plain.dtype) or any(has(node, Trait.QUANTISES) for node in self._steps)
         if not is_signal or exact.dtype == bool or (last and has(last, Trait.SELECTS) and not is_float(plain.dtype)):
-            moved = [distance(sample, exact) > 0 for sample in chosen]  # one index is no nearer than another
-            return replace(plain, unbounded=np.logical_or.reduce([unbounded, mean > 0, *moved]), resolution=0.0)
+            moved = np.logical_or.reduce([mean > 0, *(distance(sample, exact) > 0 for sample in chosen)])
+            if (
+                last is not None and last in self._steps
+            ):  # one index is no nearer than another, but the scores that they pick are
+                call = self._steps[last][0]
+                scores = [x for s in (exact, *noisy, *narrow, *chosen) if (x := picked_scores(call, s)) is not None]
+                margin = max((worst(distance(x, scores[0])) for x in scores), default=0)
+                moved &= is_contender(call, plain.got, exact, _ELEMENTWISE * margin)
+            return replace(plain, unbounded=unbounded | moved, resolution=0.0)
         storage = self._precision[last].storage if last else None
         rounding: Array | float = 0.0
         if is_float(plain.dtype):
@@ -200,7 +206,10 @@ class MonteCarlo:
         jump = np.maximum(largest, worst(largest[mean < scale])) if anywhere else largest
         bound = np.asarray(np.maximum(_ELEMENTWISE * mean, _FLIPS * jump) + rounding)
         for deviation in (distance(sample, exact) for sample in chosen):
-            unbounded |= deviation > bound / _ELEMENTWISE
+            is_open = deviation > bound / _ELEMENTWISE
+            unbounded |= np.isinf(deviation)
+            bound = np.where(is_open, np.maximum(bound, _ELEMENTWISE * worst(finite_part(deviation))), bound)
+            counted &= ~is_open
         counted &= ~unbounded
         mean_bound = np.where(counted, _ON_AVERAGE * mean + rounding / 2, np.inf)
         return replace(

@@ -19,7 +19,7 @@ from ulpine.ops.block_quantized import int8_error
 from ulpine.ops.mistakes import with_operand
 from ulpine.ops.record import Call, Errors, Result, Value
 from ulpine.ops.term import both
-from ulpine.ops.traits import Trait, has, summed_axis
+from ulpine.ops.traits import Trait, has, picked_scores, summed_axis
 
 # The transforms of Winograd F(4×4, 3×3) scale values by up to 100 and back; cuDNN stays far inside this margin.
 _TRANSFORM_GAIN = 4
@@ -41,12 +41,17 @@ def compare_node(
 ) -> Comparisons:
     """Each delivered output beside the exact one. Given the `static` tensors, the others are uncertain."""
     results = compute(call) if results is None else results
-    spreads = cache(lambda: _propagated(call, results, operand_errors(call, precision, static or ())))
+    errors = cache(lambda: operand_errors(call, precision, static or ()))
+    spreads = cache(lambda: _propagated(call, results, errors()))
     largest = precision.storage.largest if precision.storage else None
 
     def bound(index: int, result: Result) -> Array | float:
         own = node_bound(call, result, precision)
-        return own if static is None else own + spreads()[index]
+        if static is None:
+            return own
+        if has(call.node, Trait.SELECTS) and (error := errors()[0]) is not None and error.size:
+            return own + np.where(is_contender(call, got[index], result.value, 2 * np.max(error)), spreads()[index], 0)
+        return own + spreads()[index]
 
     comparisons = []
     for index, result in enumerate(permitted(results, got)):
@@ -66,6 +71,12 @@ def node_bound(call: Call, result: Result, precision: Precision) -> Array | floa
     else:
         bound = result.allowance(precision.rounding(call, result))
     return bound + precision.excess if precision.excess else bound
+
+
+def is_contender(call: Call, indices: Array, exact: Array, margin: float) -> Array:
+    """Where a ranking's indices pick a score within `margin` of the right one. A near tie leaves only those open."""
+    theirs, right = picked_scores(call, indices), picked_scores(call, exact)
+    return np.ones(exact.shape, bool) if theirs is None or right is None else distance(theirs, right) <= margin
 
 
 def permitted(results: Sequence[Result], got: Sequence[Value]) -> Iterator[Result]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ulpine.errors import NoReferenceError
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.evaluate import Typed, evaluate, exact_step
 from ulpine.judge.causes.patterns import index_of, pattern_of
 from ulpine.judge.comparison import Comparison, passes, sensitivity_of, worst_of

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.judge.bounds.node import compare_node, reference
 from ulpine.judge.causes.patterns import extent_of
 from ulpine.judge.checks.influence import Influence
@@ -20,6 +20,7 @@ from ulpine.numerics.formats import FLOAT32, format_of, is_float
 from ulpine.ops import has_products
 from ulpine.ops.node import Node
 from ulpine.ops.record import Call, Value
+from ulpine.ops.traits import Trait, has
 
 # Healthy float32 models end 2⁻²⁰ or so of their range from float64. Under 2⁻¹⁴ no loss is worth a user's attention.
 _NOTICEABLE = 2.0**-14
@@ -40,10 +41,18 @@ def noticeable(context: Context) -> float:
 def weak_formulas(context: Context, checks: Mapping[Node, NodeCheck], loss: float) -> list[Fault]:
     """The nodes whose formula is less accurate than their type warrants, if the outputs' `loss` is their doing."""
     trace, influence = context.trace, Influence(context)
+    # Quantisers round off a smaller error, and their flips would be taken for its effect.
+    least = 2.0**-9 if any(has(node, Trait.QUANTISES) for node in checks) else 0
     by_operator: dict[str, list[Node]] = {}
     for node, check in checks.items():
         is_plain = check.outcome == "passed" and not check.note and not context.precision[node].kinds
-        if is_plain and check.score and node not in trace.pinned and not has_products(node):
+        if (
+            is_plain
+            and check.score
+            and (check.error or 0) >= least
+            and node not in trace.pinned
+            and not has_products(node)
+        ):
             if _weakness(context, trace.call(node), trace.results(node)):
                 by_operator.setdefault(node.op, []).append(node)
             trace.release([node])

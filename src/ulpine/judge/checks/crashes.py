@@ -9,8 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ulpine.errors import BackendError, HangError, NoReferenceError
-from ulpine.graph.cut import Piece as Subgraph
-from ulpine.graph.cut import cut, neighbourly_order, static_names, upstream
+from ulpine.graph.cut import Subgraph, cut, neighbourly_order, static_names, upstream
 from ulpine.graph.evaluate import declared_step, evaluate, typed
 from ulpine.graph.model import Port
 from ulpine.judge.bounds.montecarlo import MonteCarlo

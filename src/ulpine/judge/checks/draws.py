@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.judge.causes.patterns import pattern_of
 from ulpine.judge.comparison import Comparison, Comparisons, Tensors, worst_of
 from ulpine.judge.context import Context

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ulpine.errors import NoReferenceError
+from ulpine.graph.cut import upstream
 from ulpine.judge.bounds.montecarlo import MonteCarlo
 from ulpine.judge.bounds.screen import within_noise
 from ulpine.judge.causes.patterns import extent_of, has_sign_of_fault, pattern_of
@@ -13,9 +14,11 @@ from ulpine.judge.checks.outcome import Outcome
 from ulpine.judge.comparison import TOO_WIDE, Tensors, passes, sensitivity_of, worst_of
 from ulpine.judge.context import Context
 from ulpine.judge.faults import Failure, Fault, cause
+from ulpine.judge.precision.arithmetic import is_float_tensor
 from ulpine.judge.precision.hypotheses.narrow import likely_formats
 from ulpine.judge.precision.proof import grid_of
 from ulpine.numerics.formats import FLOAT32
+from ulpine.ops.traits import Trait, has
 
 _SAME = 16 * FLOAT32.u  # the mean deviation between two float32 runs of a model that amplifies nothing
 
@@ -57,7 +60,14 @@ def _compare(context: Context, expected: Tensors) -> Outcome:
     failed, failure = worst_of(comparisons), Failure(model, expected, comparisons, declared.is_wrong)
     nodes = tuple(filter(None, [trace.graph.producers.get(failed.name)]))
     evidence = (cause("in-expected", why=pattern_of(failed)), *extent_of(comparisons))
-    formats = [] if has_sign_of_fault(pattern_of(failed)) else likely_formats(declared, failure)
+    if ranking := [node for node in trace.choices & upstream(trace.graph, [failed.name]) if has(node, Trait.SELECTS)]:
+        why = cause("expected-open", name=failed.name, op=ranking[0].op)
+        return Outcome.of(Fault("undecided", "expected", nodes, why, evidence))
+    formats = (
+        []
+        if is_float_tensor(failed.got) and has_sign_of_fault(pattern_of(failed))
+        else likely_formats(declared, failure)
+    )
     for format, entries in sorted(formats, key=lambda found: found[0].name not in context.options.allow):
         narrow = declared.assuming(entries).monte_carlo(model).compare(expected, any_choice=False)
         if not passes(narrow) or sensitivity_of(narrow) > TOO_WIDE:

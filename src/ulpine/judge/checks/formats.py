@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.judge.bounds.node import compare_node
 from ulpine.judge.comparison import Comparisons, Tensors, failing
 from ulpine.judge.context import Context, is_lone, lone_call

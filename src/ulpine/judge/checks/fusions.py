@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ulpine.errors import NoReferenceError
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.judge.bounds.screen import expected_noise, within_noise, within_sample
 from ulpine.judge.checks.groups import group_fault, skipped_rounding
 from ulpine.judge.checks.outcome import Outcome

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ulpine.errors import NoReferenceError
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.evaluate import Step, Typed, evaluate
 from ulpine.judge.bounds.node import permitted
 from ulpine.judge.bounds.noise import kept

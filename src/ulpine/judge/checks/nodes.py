@@ -17,12 +17,15 @@ from ulpine.judge.causes.patterns import extent_of
 from ulpine.judge.checks.draws import draw_fault
 from ulpine.judge.checks.outcome import Outcome
 from ulpine.judge.checks.windows import dilution
-from ulpine.judge.comparison import TOO_WIDE, passes, relative_error, sensitivity_of, worst_of
+from ulpine.judge.comparison import TOO_WIDE, Comparison, Comparisons, passes, relative_error, sensitivity_of, worst_of
 from ulpine.judge.context import Context, is_lone, lone_call
 from ulpine.judge.faults import Cause, Failure, Fault, cause
+from ulpine.judge.precision.arithmetic import is_float_tensor
 from ulpine.judge.precision.suspects import Suspect
 from ulpine.judge.record import NodeCheck
 from ulpine.judge.trace import Trace
+from ulpine.numerics.compare import magnitude, worst
+from ulpine.numerics.formats import Array
 from ulpine.ops import compute, has_products, record_of
 from ulpine.ops.node import Node
 from ulpine.ops.record import Result
@@ -92,7 +95,7 @@ def _node(context: Context, suspect: Suspect, check: NodeCheck, guilty: Collecti
         return _passed(context, suspect, NodeCheck.of(comparisons))
     charge = convict(context, failure, cause("not-rerun")) if failure else None
     is_plain = charge and charge.cause.topic not in _VAGUE and worst_of(comparisons).score > _PLAINLY
-    if not is_plain and (cleared := _cleared_by_window(context, node, guilty)):
+    if not is_plain and (cleared := _cleared_by_window(context, node, comparisons, guilty)):
         return Outcome(nodes={node: cleared})
     if failure and charge:
         return Outcome.of(_unproved(suspect, failure) or charge)
@@ -105,7 +108,7 @@ def _passed(context: Context, suspect: Suspect, check: NodeCheck) -> Outcome:
         if check.sensitivity > TOO_WIDE and suspect.replay == "unavailable":
             return Outcome(nodes={node: NodeCheck("unknown", cause("body-too-wide"))})
         # Where the whole has no useful bound, its nodes, each judged alone, take its place.
-        check = replace(check, note=cause("whole-body"), sensitivity=min(check.sensitivity, TOO_WIDE))
+        check = replace(check, note=cause("whole-body"), sensitivity=min(check.sensitivity, 1))
     elif precision.accumulator:  # this bound is wide, but no fault is larger than the error that was seen
         check = replace(check, sensitivity=2 * (check.error or 0), ill_conditioned=0)
     elif precision.correlated or precision.transformed:
@@ -129,6 +132,9 @@ def _span(context: Context, suspect: Suspect, checks: Mapping[Node, NodeCheck], 
         return Outcome.of(replace(fault, nodes=nodes, evidence=evidence))
     unsettled = [node for node in nodes if checks[node].outcome == "unknown"]
     sensitivity = sensitivity_of(comparisons) * dilution(trace, graph.nodes)
+    rounds = any(is_float_tensor(x) for node in unsettled for x in trace.results(node))
+    if rounds and all(c.mean_bound is None and not is_float_tensor(c.exact) for c in comparisons):
+        sensitivity = 1  # labels and masks show next to nothing of the values that led to them
     if sensitivity > TOO_WIDE and unsettled:
         why = cause("too-far-apart", names=between)
         return Outcome.of(Fault("undecided", "unjudged", tuple(unsettled), why))
@@ -155,22 +161,30 @@ def _other_reading(context: Context, failure: Failure) -> str:
     return doubt if passes(compare_node(call, got, context.precision[call.node], others)) else ""
 
 
-def _cleared_by_window(context: Context, node: Node, guilty: Collection[Node]) -> NodeCheck | None:
+def _cleared_by_window(context: Context, node: Node, own: Comparisons, guilty: Collection[Node]) -> NodeCheck | None:
     """A runtime may fuse several nodes and compute the exposed parts a second time, with other roundings. A node then
     reads another copy of its operand than the trace holds, and is right if it is so from further back."""
-    trace = context.trace
+    trace, beyond = context.trace, {c.name: c.shares > 1 for c in own if not c.misshapen}
     # It may have read the wrong result of a guilty node, or a right copy of it.
     for barred in ({*guilty, *trace.pinned}, trace.pinned) if guilty else (trace.pinned,):
         for window in _windows_behind(trace, node, barred):
             subgraph = trace.cut(window, node.writes)
-            comparisons = context.compare(subgraph, trace.tensors(subgraph))
+            comparisons = context.monte_carlo(subgraph).compare(trace.tensors(subgraph), any_choice=False)
             if passes(comparisons):
                 check = NodeCheck.of(comparisons, cause("window", count=len(window)))
-                if check.sensitivity <= TOO_WIDE:
-                    return check
-                # The one node is ill-conditioned there, and was right when it was replayed.
-                return replace(check, sensitivity=0.0, ill_conditioned=1) if context.target.is_live else None
+                # What counts is the bound at the elements that failed, however tight it is at the others.
+                sensitivity = max((_widest(c, beyond[c.name]) for c in comparisons if c.name in beyond), default=1)
+                if sensitivity > TOO_WIDE and not context.target.is_live:  # nor was it right in a replay
+                    return NodeCheck("unknown", cause("incomplete"))
+                return replace(check, sensitivity=sensitivity)
     return None
+
+
+def _widest(comparison: Comparison, where: Array) -> float:
+    if where.shape != comparison.exact.shape:
+        return 1.0
+    bound = np.broadcast_to(comparison.allowance, where.shape)
+    return 2 * worst(bound[where]) / (magnitude(comparison.exact) or 1)
 
 
 def _windows_behind(trace: Trace, node: Node, barred: Collection[Node]) -> Iterator[set[Node]]:

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulpine.graph.cut import Piece as Subgraph
-from ulpine.graph.cut import upstream
+from ulpine.graph.cut import Subgraph, upstream
 from ulpine.graph.evaluate import stored
 from ulpine.judge.bounds.node import compare_node
 from ulpine.judge.causes.patterns import index_of

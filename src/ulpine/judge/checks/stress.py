@@ -8,8 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ulpine.errors import NoReferenceError
-from ulpine.graph.cut import Piece as Subgraph
-from ulpine.graph.cut import expose
+from ulpine.graph.cut import Subgraph, expose
 from ulpine.graph.evaluate import declared_step, evaluate, typed
 from ulpine.judge.checks.fusions import FusionSearch
 from ulpine.judge.checks.outcome import Outcome

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.evaluate import typed
 from ulpine.judge.bounds.node import compare_node
 from ulpine.judge.comparison import Comparisons, Tensors

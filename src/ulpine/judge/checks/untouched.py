@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ulpine.errors import BackendError, NoReferenceError
-from ulpine.graph.cut import Piece as Subgraph
-from ulpine.graph.cut import expose, upstream
+from ulpine.graph.cut import Subgraph, expose, upstream
 from ulpine.judge.bounds.screen import expected_noise, resolution, within_noise, within_sample
 from ulpine.judge.causes.patterns import extent_of, pattern_of
 from ulpine.judge.checks.fusions import FusionSearch, with_known_errors
@@ -75,6 +74,8 @@ def check_untouched(context: Context, known: Outcome, outputs: Tensors | None) -
     if outputs is not None:
         outcome = _check_outputs(search, influence, outputs, blamed | {*in_context})
     outcome += search.outcome
+    if drawn := [node for node in trace.in_order(trace.random) if node.writes[0] in trace.graph.consumers]:
+        outcome += Outcome(notes=(cause("unfused", nodes=drawn),))
     outcome += _check_in_context(context, known + outcome, in_context)
     entries = {node: replace(search.context.precision[node], excess=0.0) for node in trace.graph.nodes}
     fused = {node: entry for node, entry in entries.items() if entry != context.precision[node]}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ulpine.errors import NoReferenceError
-from ulpine.judge.comparison import Comparisons, passes
+from ulpine.judge.comparison import TOO_WIDE, Comparisons, passes, sensitivity_of
 from ulpine.judge.context import Context
 from ulpine.judge.faults import Failure
 from ulpine.judge.precision.hypotheses.accumulator import float16_accumulator
@@ -31,6 +31,7 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
 )
 # For a window that is not yet cut down to the nodes that fail: it may show a format again, but not a new one.
 KNOWN_FORMATS: tuple[Hypothesis, ...] = (partial(narrow_format, known_only=True),)
+_BY_BOUND = ("noise-like", "on-grid")
 _log = logging.getLogger(__name__)
 
 
@@ -38,7 +39,7 @@ _log = logging.getLogger(__name__)
 class Explanation:
     claim: Claim
     comparisons: Comparisons  # under the claim
-    is_proved: bool  # otherwise the error fits, but the probes could not run
+    is_proved: bool  # otherwise the error fits, but the probes could not run or could not tell
 
 
 def explain_by_arithmetic(
@@ -52,7 +53,8 @@ def explain_by_arithmetic(
         for failure, (claim, comparisons) in claims.items():
             outputs = [got for got in [next(runs) for _ in claim.probes] if got is not None]
             label, is_probed = failure.subgraph.graph.nodes[-1].label, len(outputs) == len(claim.probes)
-            if not is_probed:
+            # Under a bound as wide as the signal, a model's own chaos makes any error look like noise.
+            if not is_probed or (claim.topic in _BY_BOUND and sensitivity_of(comparisons) > TOO_WIDE):
                 explained.setdefault(failure, Explanation(claim, comparisons, False))
             elif claim.confirms(outputs):
                 explained[failure] = Explanation(claim, comparisons, True)

@@ -18,7 +18,7 @@ from ulpine.graph.evaluate import stored
 from ulpine.judge.bounds.node import compare_node, reference
 from ulpine.judge.comparison import Comparison, Comparisons, passes, worst_of
 from ulpine.judge.precision.arithmetic import Precision, coarsest, is_float_tensor, rounded, store_error
-from ulpine.numerics.compare import distance, finite_part
+from ulpine.numerics.compare import distance, finite_part, magnitude
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Array, Format, Mode, format_of, is_float
 from ulpine.ops import has_products
 from ulpine.ops.record import Call, Result, Value
@@ -38,9 +38,16 @@ class Rounded:
     mode: Mode
     operands: tuple[int, ...]  # those that are rounded
     stored: bool  # the result is on the format's grid too
+    clamped: bool = False  # operands beyond the format's range, such as a mask, are held at its end
 
     def compare(self, call: Call, got: Sequence[Value], prior: Precision) -> tuple[Precision, Comparisons]:
-        values = [rounded(v, self.format, self.mode) if i in self.operands else v for i, v in enumerate(call.values)]
+        top = self.format.largest if self.clamped else np.inf
+        values = list(call.values)
+        for index in self.operands:
+            x = values[index]
+            values[index] = rounded(
+                np.where(np.isinf(x), x, np.clip(x, -top, top)) if self.clamped else x, self.format, self.mode
+            )
         precision = replace(
             prior,
             operands=self.format if self.operands else None,
@@ -157,7 +164,7 @@ def _rounded(
     for index, variant in enumerate(_variants(call, got, format)):
         with suppress(NoReferenceError):
             yield (judged := Judged(*variant.compare(call, got, prior), variant))
-            if not index and _is_of_another_size(variant, plain, judged.comparisons):
+            if not index and not variant.clamped and _is_of_another_size(variant, plain, judged.comparisons):
                 return
 
 
@@ -177,6 +184,8 @@ def _variants(call: Call, got: Sequence[Value], format: Format) -> Iterator[Roun
     is_stored = bool(results) and all(format_of(x.dtype).bits > format.bits and format.holds(x) for x in results)
     if format is TF32 and (is_stored or not has_products(call.node)):
         return
+    if format is FLOAT16 and any(magnitude(call.values[index]) > format.largest for index in floats):
+        yield Rounded(format, "even", floats, is_stored, clamped=True)
     subsets = [floats, floats[:2], *((index,) for index in floats[:3]), ()]
     modes: tuple[Mode, ...] = ("even", "away", "truncate") if format in (TF32, BFLOAT16) else ("even",)
     for mode in modes:

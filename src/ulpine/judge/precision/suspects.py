@@ -10,15 +10,14 @@ from typing import Literal
 import numpy as np
 
 from ulpine.errors import NoReferenceError
-from ulpine.graph.cut import Piece as Subgraph
-from ulpine.graph.cut import cut, upstream
+from ulpine.graph.cut import Subgraph, cut, upstream
 from ulpine.graph.evaluate import Typed, declared_step, evaluate
 from ulpine.judge.causes.mutations import cause_of
 from ulpine.judge.causes.patterns import has_sign_of_fault
-from ulpine.judge.comparison import Comparisons, Tensors, passes, worst_of
+from ulpine.judge.comparison import Comparisons, Tensors, passes, sensitivity_of, worst_of
 from ulpine.judge.context import Context, is_lone
 from ulpine.judge.faults import Failure
-from ulpine.judge.precision.arithmetic import Precision
+from ulpine.judge.precision.arithmetic import Precision, is_float_tensor
 from ulpine.judge.precision.infer import Explanation, explain_by_arithmetic
 from ulpine.judge.precision.proof import prove_as
 from ulpine.judge.record import NodeCheck
@@ -115,7 +114,7 @@ def _inferred(context: Context, suspects: Sequence[Suspect]) -> tuple[Context, l
         if explanation and explanation.is_proved:
             entries |= explanation.claim.entries
             if settled[index].is_inner:
-                (entries[settled[index].node],) = explanation.claim.entries.values()
+                entries[settled[index].node] = next(iter(explanation.claim.entries.values()))
     return context.assuming(entries), settled
 
 
@@ -128,10 +127,11 @@ def _by_itself(context: Context, suspect: Suspect) -> Suspect:
 
 def _without_probes(context: Context, failure: Failure, explanation: Explanation) -> Explanation | None:
     """A fault's own pattern refutes a claim too. A recording has no probes, so other evidence may prove one."""
-    assumed = context.assuming(explanation.claim.entries)
-    if any(has_sign_of_fault(cause_of(under, failure)) for under in (context, assumed)):
+    judged = [context, *[context.assuming(explanation.claim.entries)] * is_lone(failure.subgraph)]
+    is_flips = not is_float_tensor(worst_of(failure.comparisons).got)  # which lie where the near ties do
+    if not is_flips and any(has_sign_of_fault(cause_of(under, failure)) for under in judged):
         return None
-    if context.target.is_live or _is_steady(failure.comparisons):
+    if context.target.is_live or sensitivity_of(explanation.comparisons) == np.inf or _is_steady(failure.comparisons):
         return explanation
     named = {*context.options.allow, *(format.name for format in context.precision.formats)}
     entries = explanation.claim.entries.values()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ulpine.graph.cut import Piece
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.model import Port
 from ulpine.graph.proto import claim
 from ulpine.ops.node import Node
@@ -15,7 +15,7 @@ from ulpine.ops.traits import Trait, has
 from ulpine.targets.onnx.stages import STAGE_BYTES
 
 
-def batches(subgraphs: Sequence[Piece]) -> list[list[int]]:
+def batches(subgraphs: Sequence[Subgraph]) -> list[list[int]]:
     """The places of subgraphs that can run together: they fit into memory, and a node stands once among them.
 
     Only a dequantiser may stand twice, since each of its readers takes it along.
@@ -39,7 +39,7 @@ def batches(subgraphs: Sequence[Piece]) -> list[list[int]]:
     return groups
 
 
-def side_by_side(subgraphs: Sequence[Piece]) -> tuple[Piece, list[dict[str, str]]]:
+def side_by_side(subgraphs: Sequence[Subgraph]) -> tuple[Subgraph, list[dict[str, str]]]:
     """The joined graph, and for each subgraph the names that its outputs have there.
 
     Results keep their names as far as can be, and operands give way.
@@ -72,7 +72,7 @@ def side_by_side(subgraphs: Sequence[Piece]) -> tuple[Piece, list[dict[str, str]
     joined = replace(
         subgraphs[0].graph, nodes=tuple(nodes), inputs=tuple(inputs), outputs=tuple(outputs), weights=weights
     )
-    return Piece(joined, feed), names
+    return Subgraph(joined, feed), names
 
 
 def _renamed(node: Node, new: Mapping[str, str], label: str) -> Node:

@@ -10,7 +10,7 @@ from ulpine.backends.protocol import Backend
 from ulpine.errors import UsageError
 from ulpine.graph.backward import backward_pass
 from ulpine.graph.branches import Turn
-from ulpine.graph.cut import Piece
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.given import fit_expected, names_text, overridden
 from ulpine.graph.inputs import Made, make, resized
 from ulpine.graph.model import Graph
@@ -62,7 +62,7 @@ class Course:
         else:
             raise errors[0]
         if gradients:
-            backward_pass(Piece(self.main.graph, self.main.feed), options.seed)
+            backward_pass(Subgraph(self.main.graph, self.main.feed), options.seed)
 
     @property
     def main(self) -> Made:

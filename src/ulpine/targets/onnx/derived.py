@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ulpine.backends.protocol import Backend
-from ulpine.graph.cut import Piece
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.model import Graph
 from ulpine.graph.origins import origin_of
 from ulpine.judge.options import Options
@@ -18,7 +18,11 @@ from ulpine.targets.onnx.merging import merged
 
 
 def examine_both_ways(
-    model: Piece, backward: Piece, backends: Sequence[Backend], options: Options, expected: Mapping[str, Value] | None
+    model: Subgraph,
+    backward: Subgraph,
+    backends: Sequence[Backend],
+    options: Options,
+    expected: Mapping[str, Value] | None,
 ) -> list[Result]:
     """The model is examined too: its backward pass reads its inner tensors, which forbids fusions and hides faults."""
     added = {node.label for node in backward.graph.nodes} - {node.label for node in model.graph.nodes}

@@ -21,6 +21,7 @@ from ulpine.explain.words import words
 from ulpine.graph.branches import unfolded
 from ulpine.graph.model import Graph
 from ulpine.judge.checks.crashes import check_crash
+from ulpine.judge.checks.outcome import Outcome
 from ulpine.judge.comparison import Tensors
 from ulpine.judge.context import Context
 from ulpine.judge.faults import Failure, Fault, cause
@@ -69,8 +70,9 @@ def _examine(
     blank = Result(graph.name, backend.spec, identity, (), unjudged)
     with ExitStack() as opened:
         if isinstance(backend, Dump):
-            recording = DumpTarget(backend, graph, judged, feed)
+            recording = DumpTarget(backend, graph, feed)
             judgement = judge(recording, options, expected)
+            judgement = replace(judgement, outcome=judgement.outcome + Outcome.of(*recording.gaps()))
             finish = partial(_finished, judgement.context, backend, identity, _Remedies(backend, opened))
             return result_of(replace(blank, notes=recording.notes(judgement)), judgement, expected, finish)
         target = opened.enter_context(

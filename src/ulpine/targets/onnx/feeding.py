@@ -14,7 +14,7 @@ from ulpine.drafts import write_folder
 from ulpine.errors import BackendError, CrashError, HangError
 from ulpine.graph.acceptance import Candidate
 from ulpine.graph.backward import backward_pass
-from ulpine.graph.cut import Piece
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.variants import other_values
 from ulpine.judge.options import Options
 from ulpine.judge.results import Finding, Result
@@ -49,7 +49,7 @@ class Feeding:
             feed = Feed(feed, [other for other in (self.other_size, other_values(graph, feed, options.seed)) if other])
         if not self.gradients:
             return examine.examine(graph, feed, [self.backend], options, self.expected)[0]
-        forward = Piece(graph, feed)
+        forward = Subgraph(graph, feed)
         return examine_both_ways(forward, backward_pass(forward, options.seed), [self.backend], options, self.expected)[
             0
         ]

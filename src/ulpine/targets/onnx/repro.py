@@ -14,7 +14,7 @@ import numpy as np
 from ulpine.backends.protocol import Backend, Feed, Identity
 from ulpine.explain.repro import Repro, verbatim, write_repro_folder
 from ulpine.explain.words import words
-from ulpine.graph.cut import Piece
+from ulpine.graph.cut import Subgraph
 from ulpine.graph.evaluate import stored
 from ulpine.graph.model import Port
 from ulpine.graph.save import save
@@ -100,7 +100,7 @@ def write_repro(out: Path, finding: Finding, failure: Failure, backend: Backend,
     )
 
 
-def write_state_repro(out: Path, finding: Finding, model: Piece, spec: str, identity: Identity) -> Path:
+def write_state_repro(out: Path, finding: Finding, model: Subgraph, spec: str, identity: Identity) -> Path:
     """The repro of a model that is wrong after it has run other inputs."""
 
     def write_files(folder: Path) -> None:
@@ -114,19 +114,19 @@ def write_state_repro(out: Path, finding: Finding, model: Piece, spec: str, iden
     return write_repro_folder(out, repro, finding, spec, identity)
 
 
-def _is_draw(piece: Piece) -> bool:
-    return is_lone(piece) and is_random(lone_call(piece, {})[0])
+def _is_draw(subgraph: Subgraph) -> bool:
+    return is_lone(subgraph) and is_random(lone_call(subgraph, {})[0])
 
 
 def _script(finding: Finding, failure: Failure, backend: Backend, runs: int) -> str:
-    piece = failure.subgraph
+    subgraph = failure.subgraph
     functions: list[Callable[..., object]] = [_CHECKS.get(finding.kind, script_checks.has_wrong_values)]
-    if finding.kind not in _CHECKS and _is_draw(piece):
+    if finding.kind not in _CHECKS and _is_draw(subgraph):
         functions = [script_checks.has_wrong_distribution, script_checks.disparity]
     elif _fails_on_average(failure):
         functions = [script_checks.has_wrong_mean]
     checks = "\n\n".join(map(inspect.getsource, functions))
-    run = backend.script(piece.graph).strip() + "\n"
+    run = backend.script(subgraph.graph).strip() + "\n"
     return _SCRIPT.format(run=run, runs=runs, checks=checks, check=functions[0].__name__)
 
 
@@ -135,7 +135,7 @@ def _fails_on_average(failure: Failure) -> bool:
 
 
 def _write_tensors(failure: Failure, folder: Path) -> None:
-    piece = failure.subgraph
+    subgraph = failure.subgraph
     expected: dict[str, Array] = {}
     allowances: dict[str, Array] = {}
     for comparison in failure.comparisons:
@@ -147,10 +147,10 @@ def _write_tensors(failure: Failure, folder: Path) -> None:
             allowance = allowance + store_error(comparison.exact, format_of(comparison.dtype))
         allowances[comparison.name] = stored(allowance, np.dtype(np.float32))
     outputs = tuple(
-        _sized(port, expected[port.name]) if port.name in expected else port for port in piece.graph.outputs
+        _sized(port, expected[port.name]) if port.name in expected else port for port in subgraph.graph.outputs
     )
-    save(replace(piece.graph, outputs=outputs), folder / "model.onnx")
-    files: Mapping[str, Mapping[str, Array]] = {"inputs": piece.feed, "expected": expected, "allowance": allowances}
+    save(replace(subgraph.graph, outputs=outputs), folder / "model.onnx")
+    files: Mapping[str, Mapping[str, Array]] = {"inputs": subgraph.feed, "expected": expected, "allowance": allowances}
     for name, tensors in files.items():
         write_npz(folder / f"{name}.npz", tensors)
 

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from ulpine.backends.protocol import Backend, Feed, Run
 from ulpine.errors import BackendError, HangError, NoReferenceError
-from ulpine.graph.cut import Piece, cut, expose, static_names, upstream, with_dequantisers
+from ulpine.graph.cut import Subgraph, cut, expose, static_names, upstream, with_dequantisers
 from ulpine.graph.evaluate import call_of, declared_step, typed
 from ulpine.graph.forecast import forecast
 from ulpine.graph.model import Graph, Port
@@ -43,8 +43,8 @@ class BackendTarget:
     ) -> None:
         """`graph` is the untouched model, and `unfolded` the same with the branches that it takes laid open."""
         self.shader = shader
-        self.model = Piece(unfolded, dict(feed) if isinstance(feed, Feed) else feed)
-        self.as_given = Piece(graph, feed)
+        self.model = Subgraph(unfolded, dict(feed) if isinstance(feed, Feed) else feed)
+        self.as_given = Subgraph(graph, feed)
         self.builds = 0
         self.notes: list[str] = []
         self._backend, self._graph, self._feed, self._repeat = backend, graph, feed, repeat
@@ -87,16 +87,16 @@ class BackendTarget:
             graph = replace(graph, outputs=(*graph.outputs, *(Port(n) for n in exposed if n in added)), source=None)
         return _outputs(self._run(graph, self._feed if warm else dict(self._feed), repeat))
 
-    def replay(self, subgraph: Piece, repeat: int = 1) -> Sequence[Tensors] | BackendError:
+    def replay(self, subgraph: Subgraph, repeat: int = 1) -> Sequence[Tensors] | BackendError:
         return _outputs(self._run(subgraph.graph, subgraph.feed, repeat))
 
-    def replay_all(self, subgraphs: Sequence[Piece]) -> list[Tensors | None]:
+    def replay_all(self, subgraphs: Sequence[Subgraph]) -> list[Tensors | None]:
         runs: dict[int, Tensors | None] = {}
         for batch in batches(subgraphs):
             runs.update(zip(batch, self._replay_together([subgraphs[index] for index in batch]), strict=True))
         return [runs[index] for index in range(len(subgraphs))]
 
-    def _replay_together(self, subgraphs: Sequence[Piece]) -> list[Tensors | None]:
+    def _replay_together(self, subgraphs: Sequence[Subgraph]) -> list[Tensors | None]:
         """A batch that fails is halved, so that one bad subgraph costs the others nothing."""
         if self._refusals >= _MOST_REFUSALS and not self._runs_subgraphs:
             return [None] * len(subgraphs)
@@ -133,8 +133,8 @@ class BackendTarget:
         ahead = graph.nodes[start : start + _LOOK_AHEAD]
         if start and not all(is_sized(ports.get(name)) for node in ahead for name in node.writes):
             with suppress(BackendError):  # the tensors seen so far may settle sizes that depend on data
-                piece = self._cut(ahead)
-                ports = {**ports, **forecast(piece.graph, piece.feed)}
+                subgraph = self._cut(ahead)
+                ports = {**ports, **forecast(subgraph.graph, subgraph.feed)}
         nodes = next_stage(graph, start, ports, self._known)
         outputs = self._expose(nodes)
         if (end := start + len(nodes)) < len(graph.nodes):
@@ -144,14 +144,14 @@ class BackendTarget:
 
     def _expose(self, nodes: Sequence[Node]) -> Tensors:
         graph = self.model.graph
-        piece = self.model if len(nodes) == len(graph.nodes) else self._cut(with_dequantisers(graph, nodes))
-        run = self._run(expose(piece.graph), piece.feed)
+        subgraph = self.model if len(nodes) == len(graph.nodes) else self._cut(with_dequantisers(graph, nodes))
+        run = self._run(expose(subgraph.graph), subgraph.feed)
         if isinstance(run, BackendError):
             if isinstance(self._whole, BackendError):
                 raise self._whole
             # A backend that takes whole models only can still expose a stage's tensors in one.
             names = [name for node in nodes for name in node.writes]
-            runs = self.rerun(names, 1, warm=False) if piece is not self.model else run
+            runs = self.rerun(names, 1, warm=False) if subgraph is not self.model else run
             if isinstance(runs, BackendError):
                 self.notes.append(
                     f"Some nodes ran one by one, since the backend fails with their tensors exposed: {run}"
@@ -172,7 +172,7 @@ class BackendTarget:
                     observed.update(self._learnt(runs[0]))
         return observed
 
-    def _cut(self, nodes: Collection[Node]) -> Piece:
+    def _cut(self, nodes: Collection[Node]) -> Subgraph:
         """Takes from the reference any operand of these nodes that the backend did not deliver."""
         graph, own = self.model.graph, {name for node in nodes for name in node.writes}
         missing = [name for node in nodes for name in node.reads if name not in own and name not in self._known]

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ulpine.graph.cut import Piece as Subgraph
+from ulpine.graph.cut import Subgraph
 from ulpine.judge.bounds.node import node_bound
 from ulpine.judge.bounds.screen import scale_of
 from ulpine.judge.comparison import Tensors, pairs

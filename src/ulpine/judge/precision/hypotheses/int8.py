@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulpine.graph.cut import Piece as Subgraph
-from ulpine.graph.cut import static_names
+from ulpine.graph.cut import Subgraph, static_names
 from ulpine.judge.causes.mutations import cause_of
 from ulpine.judge.causes.patterns import has_sign_of_fault
 from ulpine.judge.comparison import Tensors

@@ -17,7 +17,7 @@ from ulpine.judge.precision.proof import NARROW_FORMATS, SAME_SIZE, grid_of
 from ulpine.numerics.formats import FLOAT16, TF32, Array, Format, format_of, is_float
 from ulpine.ops import has_products
 from ulpine.ops.node import Node
-from ulpine.ops.traits import Trait, has
+from ulpine.ops.traits import Trait, has, with_bodies
 
 
 def narrow_format(context: Context, failure: Failure, *, known_only: bool = False) -> Iterator[Claim]:
@@ -41,6 +41,11 @@ def likely_formats(context: Context, failure: Failure) -> list[tuple[Format, dic
     widest = max((format_of(dtype).bits for dtype in dtypes if is_float(dtype)), default=0)
     size = _size(errors_of(context, subgraph, failure.got))
     candidates = {f: _entries(context, failure, f, "noise-like") for f in NARROW_FORMATS if f.bits < widest}
+    if not is_float(worst_of(failure.comparisons).dtype):  # flips are too few to have a size
+        ranked = sorted(
+            filter(candidates.get, candidates), key=lambda f: (f not in known and f.name not in allowed, -f.bits)
+        )
+        return [(format, candidates[format]) for format in ranked]
     misfits = {}
     for format in filter(candidates.get, candidates):
         narrow = context.assuming(candidates[format]).monte_carlo(subgraph).in_own_types
@@ -69,4 +74,5 @@ def _entries(context: Context, failure: Failure, format: Format, proof: Topic) -
         return {
             n: replace(context.precision[n], operands=TF32, storage=TF32, proof=proof) for n in nodes if is_compound
         }
-    return {node: replace(context.precision[node], operands=TF32, proof=proof) for node in nodes if has_products(node)}
+    products = [inner for node in nodes for inner in with_bodies(node) if any(map(has_products, with_bodies(inner)))]
+    return {node: replace(context.precision[node], operands=TF32, proof=proof) for node in products}

@@ -16,7 +16,7 @@ from tests.judge.test_outcomes import LOOP
 from tests.judge.test_precision import STEPS, fourier_step
 from tests.support import backends
 from tests.support.backends import Stepped, WholeOnly, editing, faulty, fused, named, narrow_step
-from tests.support.graphs import graph, normal
+from tests.support.graphs import graph, model, normal
 from tests.support.judging import around, blamed, convnet, judge
 from ulpine.backends.protocol import Feed
 from ulpine.graph.evaluate import declared_step, evaluate
@@ -229,3 +229,15 @@ def test_a_mask_that_float16_holds_at_its_end_is_no_fault():
         around("s = Add(a, mask)\n b = Softmax(s)", mask=mask), Stepped(lambda call, _: STEPS["float16"](call))
     )
     assert kinds(result) == [("imprecise", "float16")]
+
+
+def test_a_trial_on_larger_values_does_not_grow_without_end():
+    """The values steer a length, as the durations of a speech model do."""
+    text = """g (float[64] x) => (y, z) {
+        g = Greater(x, five)\n z = NonZero(g)
+        m = ReduceMax<keepdims=0>(x)\n e = Exp(m)\n s = Mul(e, thousand)\n y = Range(zero, s, one)
+    }"""
+    constants = {name: np.float32(x) for name, x in {"five": 5, "thousand": 1000, "zero": 0, "one": 1}.items()}
+    (result,) = ulpine.check(model(text, **constants), "numpy").results
+    assert (result.verdict, result.tried) == ("sound", ())
+    assert "computed nothing" in result.untried[0]

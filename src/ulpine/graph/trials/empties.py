@@ -18,6 +18,7 @@ from ulpine.numerics.formats import is_float
 from ulpine.ops.record import Call
 
 _FACTORS = (4, 32)
+_GROWTH, _MODEST = 2, 2**18
 
 
 def idle(main: Made, empty: Collection[str]) -> list[str]:
@@ -30,8 +31,12 @@ def idle(main: Made, empty: Collection[str]) -> list[str]:
     return [label for label in empty if label not in fixed]
 
 
-def filling_trials(main: Made, labels: Collection[str]) -> Iterator[Trial]:
-    """The main feed with larger values in the inputs that were made, if that gives some of these nodes work."""
+def filling_trials(main: Made, labels: Collection[str], largest: int) -> Iterator[Trial]:
+    """The main feed with larger values in the inputs that were made, if that gives some of these nodes work.
+
+    Larger values can make tensors of any size, as a speech model's durations do. A trial is given up at the first
+    that is far beyond the `largest` of the main feed, in elements.
+    """
     ports = main.survey.ports
     foreseen = {name for name, port in ports.items() if 0 in (port.shape or ())}
     if all(not foreseen.isdisjoint(node.writes) for node in main.graph.nodes if node.label in labels):
@@ -45,15 +50,17 @@ def filling_trials(main: Made, labels: Collection[str]) -> Iterator[Trial]:
     }
     for factor in _FACTORS if floats else ():
         candidate = Candidate(main.graph, {**main.feed, **{n: (x * factor).astype(x.dtype) for n, x in floats.items()}})
-        if _fills(candidate, labels):
+        if _fills(candidate, labels, max(_GROWTH * largest, _MODEST)):
             yield Trial(f"values {factor} times as large", candidate, "for nodes whose results were empty")
 
 
-def _fills(candidate: Candidate, labels: Collection[str]) -> bool:
+def _fills(candidate: Candidate, labels: Collection[str], most: int) -> bool:
     filled = []
 
     def step(call: Call) -> list[Typed]:
         results = declared_step(call)
+        if any(getattr(value, "size", 0) > most for value, _ in results):
+            raise NoReferenceError
         filled.append(call.node.label in labels and np.size(results[0][0]) > 0)
         return results
 

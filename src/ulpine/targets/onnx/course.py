@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -156,7 +157,8 @@ class Course:
             return idle(self.main, [node.place.label for node in tally.result.nodes if 0 in (node.shape or ())])
 
         if labels() and not is_dump(tally.backend):
-            self._try([tally], filling_trials(self.main, labels()))
+            largest = max(math.prod(node.shape or ()) for node in tally.result.nodes)
+            self._try([tally], filling_trials(self.main, labels(), largest))
         if left := labels():
             tally.untried(f"nodes that computed nothing, as their results were empty: {names_text(left, most=4)}")
 

@@ -6,7 +6,7 @@ A rule raises `NotImplementedError` for a form of its operator that it does not 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -57,7 +57,7 @@ def in_float64(function: SomeRule) -> SomeRule:
             return function(*operands)
         return function(*(x.cpu() if isinstance(x, torch.Tensor) else x for x in operands)).to(home)
 
-    return cast(SomeRule, run)
+    return run  # type: ignore[return-value]
 
 
 def _widened(function: Rule) -> Rule:

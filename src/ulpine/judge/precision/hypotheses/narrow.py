@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ulpine.graph.cut import Subgraph
 from ulpine.judge.comparison import worst_of
 from ulpine.judge.context import Context, is_lone, lone_call
 from ulpine.judge.faults import Failure, Topic
@@ -42,9 +43,8 @@ def likely_formats(context: Context, failure: Failure) -> list[tuple[Format, dic
     size = _size(errors_of(context, subgraph, failure.got))
     candidates = {f: _entries(context, failure, f, "noise-like") for f in NARROW_FORMATS if f.bits < widest}
     if not is_float(worst_of(failure.comparisons).dtype):  # flips are too few to have a size
-        ranked = sorted(
-            filter(candidates.get, candidates), key=lambda f: (f not in known and f.name not in allowed, -f.bits)
-        )
+        possible = [f for f in candidates if candidates[f] and _can_tip(f, subgraph)]
+        ranked = sorted(possible, key=lambda f: (f not in known and f.name not in allowed, -f.bits))
         return [(format, candidates[format]) for format in ranked]
     misfits = {}
     for format in filter(candidates.get, candidates):
@@ -58,6 +58,11 @@ def likely_formats(context: Context, failure: Failure) -> list[tuple[Format, dic
     near = [format for format in misfits if misfits[format] < min(misfits.values()) + 1.5]
     ranked = sorted(near, key=lambda format: (format not in known and format.name not in allowed, misfits[format]))
     return [(format, candidates[format]) for format in ranked]
+
+
+def _can_tip(format: Format, subgraph: Subgraph) -> bool:
+    """A format that holds all the operands of a node cannot tip its choices."""
+    return not is_lone(subgraph) or not all(map(format.holds, filter(is_float_tensor, subgraph.operands.values())))
 
 
 def _size(errors: Array) -> float:

@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack, closing
 from functools import cache
 
@@ -11,6 +12,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # The tests run in parallel, on small tensors, where BLAS's own threads only compete.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module")

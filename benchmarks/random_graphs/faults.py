@@ -55,8 +55,9 @@ class Fault:
         factor = np.ones(shape, np.float32)
         if self.kind == "factor":
             factor += self.error
-        elif self.kind == "noise":
-            factor += self.error * np.random.default_rng(0).standard_normal(shape)
+        elif self.kind == "noise" and factor.size:
+            draws = np.random.default_rng(0).standard_normal(shape)
+            factor += self.error * draws / np.sqrt(np.mean(draws**2))  # of its stated size on one element too
         elif self.kind == "element" and factor.size:
             factor.flat[int(self.place * factor.size)] += self.error
         elif self.kind == "stale-size":

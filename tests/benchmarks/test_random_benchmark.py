@@ -88,3 +88,10 @@ def test_the_smallest_size_seen_needs_every_larger_one_seen():
     records = [replace(found, fault=Fault("factor", ("a", "b"), size)) for size in (0.01, 0.03, 0.05, 0.1)]
     records += [replace(records[1], outcome="below sensitivity"), replace(records[3], outcome="not reached")]
     assert scores.figures("bf16", records)["smallest_seen"] == 0.05
+
+
+@pytest.mark.parametrize("seed", [1231, 1489])
+def test_truncating_tf32_is_proved_at_a_product_with_one_result(seed):
+    with Runner() as runner:
+        record, _ = runner.run(Trial.parse(f"tf32/{seed}/healthy"))
+    assert record.outcome == "right"

@@ -198,7 +198,7 @@ def _is_of_another_size(variant: Rounded, plain: Comparisons, comparisons: Compa
     """Whether the error is so unlike this format's that its other variants need no trying."""
     index = list(plain).index(worst_of(plain))
     before, after = plain[index], comparisons[index]
-    if after.misshapen or not is_float(before.exact.dtype):
+    if after.misshapen or not is_varied(before.exact):  # a few errors have no usual size: each may cancel by chance
         return False
     moved = finite_part(distance(after.exact, before.exact))
     if variant.stored:

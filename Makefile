@@ -54,7 +54,7 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
-	$(BIN)/python $(INSTALL) -c constraints.txt -e ".[onnxruntime,webgpu,openvino,browser,torch,dask,dev]"
+	$(BIN)/python $(INSTALL) -c constraints.txt -e ".[onnxruntime,webgpu,openvino,browser,torch,ggml,dask,dev]"
 	@touch $@
 
 $(ZOO_VENV)/.zoo: benchmarks/zoo-requirements.txt | $(ZOO_VENV)/pyvenv.cfg

@@ -90,6 +90,12 @@ def test_the_smallest_size_seen_needs_every_larger_one_seen():
     assert scores.figures("bf16", records)["smallest_seen"] == 0.05
 
 
+@pytest.mark.parametrize("trial", ["bf16/2030/healthy", "float16/2079/healthy"])
+def test_a_few_values_that_fit_two_formats_do_not_add_the_second(trial):
+    with Runner() as runner:
+        assert runner.run(Trial.parse(trial))[0].outcome == "right"
+
+
 @pytest.mark.parametrize("seed", [1231, 1489])
 def test_truncating_tf32_is_proved_at_a_product_with_one_result(seed):
     with Runner() as runner:

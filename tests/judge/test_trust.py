@@ -223,6 +223,33 @@ def test_a_chaotic_loop_of_zeros_is_not_taken_for_a_format():
     assert judge(model, inside, allow=frozenset({"bf16", "float16", "tf32"})).exit_code != 0
 
 
+CHAOTIC = {
+    "Loop": "y = Loop<body = b (int64 i, bool go, float[4,8] h) => (bool on, float[4,8] next) "
+    "{ on = Identity(go)\n p = MatMul(h, w)\n next = Sin(p) }>(trips, yes, x)",
+    "Scan": "y = Scan<num_scan_inputs = 1, body = b (float[4,8] h, float[8] row) => (float[4,8] next) "
+    "{ p = MatMul(h, w)\n q = Add(p, row)\n next = Sin(q) }>(x, rows)",
+}
+
+
+@pytest.mark.parametrize("op", CHAOTIC)
+def test_a_chaotic_loop_is_judged_on_its_first_turns(op, real):
+    weights = {"trips": np.int64(60), "yes": np.True_, "w": 2 * normal(8, 8), "rows": normal(60, 8, seed=1)}
+    model = graph(f"g (float[4,8] x) => (float[4,8] y) {{ {CHAOTIC[op]} }}", **weights)
+    healthy = judge(model, real("onnxruntime"))
+    assert (healthy.verdict, healthy.sensitivity < 0.25) == ("sound", True)
+    # Each node of its body is right, and any values between −1 and 1 are within the bound of the whole.
+    assert blamed(judge(model, faulty(named("y"), editing(lambda y: y[::-1])))) == [["y"]]
+
+
+def test_a_float32_lstm_whose_inputs_alone_pass_through_tf32_is_not_called_float16():
+    def step(call, _):
+        return declared_step(replace(call, values=[*map(TF32.round, call.values[:2]), call.values[2]]))
+
+    text = "g (float[12,2,8] x) => (float[12,1,2,32] y) { y = LSTM<hidden_size=32>(x, w, r) }"
+    model = graph(text, w=normal(1, 128, 8) / 4, r=normal(1, 128, 32, seed=1) / 8)
+    assert kinds(judge(model, Stepped(step))) == [("imprecise", "tf32")]
+
+
 def test_a_mask_that_float16_holds_at_its_end_is_no_fault():
     mask = np.where(np.tri(16), 0, np.finfo(np.float32).min).astype(np.float32)
     result = judge(

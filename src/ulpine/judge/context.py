@@ -13,9 +13,10 @@ from ulpine.judge.comparison import Comparisons, Tensors, failing
 from ulpine.judge.faults import Failure, Test
 from ulpine.judge.options import Options
 from ulpine.judge.precision.arithmetic import Precision, PrecisionMap
-from ulpine.judge.precision.proof import Judged, judge_node
+from ulpine.judge.precision.proof import NARROW_FORMATS, Judged, judge_node
 from ulpine.judge.target import Target
 from ulpine.judge.trace import Trace
+from ulpine.numerics.formats import Format
 from ulpine.ops.node import Node
 from ulpine.ops.record import Call, Value
 
@@ -31,12 +32,17 @@ class Context:
     def assuming(self, entries: Mapping[Node, Precision]) -> Context:
         return replace(self, precision=self.precision.with_entries(entries))
 
+    @property
+    def known_formats(self) -> set[Format]:
+        """Those that other nodes proved, here or on other inputs, or that the user expects. They take less proof."""
+        return self.precision.formats | {format for format in NARROW_FORMATS if format.name in self.options.allow}
+
     def monte_carlo(self, subgraph: Subgraph) -> MonteCarlo:
         return MonteCarlo(subgraph, self.precision, self.options.seed, self.trace.values)
 
     def judge_alone(self, subgraph: Subgraph, got: Tensors) -> Judged:
         call, results = lone_call(subgraph, got)
-        return judge_node(call, results, subgraph.graph.weights, self.precision[call.node], self.precision.formats)
+        return judge_node(call, results, subgraph.graph.weights, self.precision[call.node], self.known_formats)
 
     def compare(self, subgraph: Subgraph, got: Tensors) -> Comparisons:
         """Raises `NoReferenceError` if the subgraph has no right result, or if `got` lacks part of it."""

@@ -37,7 +37,8 @@ Topic: TypeAlias = Literal[
     "harm", "special-elements", "reaches-output", "reaches-undefined", "hidden-overflow", "input", "stress",
     "in-output", "in-expected", "repeats", "fails-alone", "fails-together", "invalid",
     # How a node was cleared, and notes.
-    "saturated", "whole-body", "window", "in-span", "behind-fault", "exposed-copy", "correlated", "transformed",
+    "saturated", "whole-body", "first-turns",
+    "window", "in-span", "behind-fault", "exposed-copy", "correlated", "transformed",
     "cut-only", "unfused", "windows-too-wide", "amplified", "finiteness", "ill-conditioned", "later-failure",
     "identical", "vary", "vary-wrongly",
 ]

@@ -34,6 +34,7 @@ class Trait(Flag):
     BROADCASTS = auto()
     CONVOLVES = auto()
     MATRIX = auto()  # a matrix product with a rounded result
+    COMPOUND = auto()  # matrix products are among its steps
     BIAS = auto()  # its third operand is one
 
 
@@ -57,6 +58,8 @@ _OPERATORS = {
     Trait.BROADCASTS: "Add Sub Mul Div Pow Min Max Sum Mean Where PRelu",
     Trait.CONVOLVES: "Conv ConvTranspose",
     Trait.MATRIX: "MatMul Gemm MatMulNBits MatMulBnb4 QLinearMatMul QGemm MatMulIntegerToFloat DynamicQuantizeMatMul",
+    Trait.COMPOUND: "RNN GRU LSTM Attention MultiHeadAttention GroupQueryAttention LinearAttention MoE QMoE "
+    "MatMulNBits MatMulBnb4 DeformConv",
     Trait.BIAS: "Conv ConvTranspose Gemm",
 }
 _TRAITS: dict[str, Trait] = {}
@@ -96,6 +99,17 @@ def with_bodies(node: Node) -> Iterator[Node]:
     for body in node.attrs.values():
         for inner in getattr(body, "nodes", ()):
             yield from with_bodies(inner)
+
+
+def first_turns(node: Node, operands: Mapping[str, Array], count: int) -> dict[str, Array]:
+    """The operands to change so that a loop ends after `count` turns; none if no operand decides that."""
+    if node.op == "Loop" and node.inputs[0]:
+        return {node.inputs[0]: np.asarray(np.minimum(operands[node.inputs[0]], count))}
+    if node.op != "Scan" or node.opset < 9:
+        return {}
+    scanned = node.inputs[-node.attrs["num_scan_inputs"] :]
+    axes = zip(scanned, node.attrs.get("scan_input_axes", [0] * len(scanned)), strict=True)
+    return {name: operands[name].take(range(min(count, operands[name].shape[axis])), axis) for name, axis in axes}
 
 
 def narrows(node: Node) -> bool:

@@ -83,7 +83,7 @@ class Noise:
 
     def _operand(self, call: Call, index: int, precision: Precision) -> object:
         value, dtype, name = call.values[index], call.dtypes[index], call.node.inputs[index]
-        if index == 0 and precision.int8:
+        if index == 0 and precision.int8 and not call.node.has_bodies:  # which only tells of its inner nodes
             return self._disturbed(call.node, value, quantising_error(call), scattered=True)
         if name in self._probabilities and has(call.node, Trait.QUANTISES) and call.has(1) and call[1].size == 1:
             # An integer Softmax multiplies by the whole part of 1 / scale, which is off by a share of up to the scale.

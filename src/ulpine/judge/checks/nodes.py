@@ -29,9 +29,11 @@ from ulpine.numerics.formats import Array
 from ulpine.ops import compute, has_products, record_of
 from ulpine.ops.node import Node
 from ulpine.ops.record import Result
+from ulpine.ops.traits import first_turns
 
 # Steps back from a suspect. A spelled-out layer norm, the longest common fusion, is nine deep.
 _DEPTHS = (1, 2, 3, 5, 8, 12)
+_TURNS = (5, 2)  # the second already shows what one turn hands to the next
 _PLAINLY = 8  # times its bound: an error this large with a known pattern is not that of another copy of an operand
 _log = logging.getLogger(__name__)
 _VAGUE = ("no-pattern", "slices", "border", "tail", "one-element", "last-element")
@@ -105,15 +107,29 @@ def _node(context: Context, suspect: Suspect, check: NodeCheck, guilty: Collecti
 def _passed(context: Context, suspect: Suspect, check: NodeCheck) -> Outcome:
     node, precision = suspect.node, context.precision[suspect.node]
     if node.has_bodies:
-        if check.sensitivity > TOO_WIDE and suspect.replay == "unavailable":
-            return Outcome(nodes={node: NodeCheck("unknown", cause("body-too-wide"))})
-        # Where the whole has no useful bound, its nodes, each judged alone, take its place.
-        check = replace(check, note=cause("whole-body"), sensitivity=min(check.sensitivity, 1))
+        if check.sensitivity > TOO_WIDE:
+            return _by_first_turns(context, suspect)
+        check = replace(check, note=cause("whole-body"))
     elif precision.accumulator:  # this bound is wide, but no fault is larger than the error that was seen
         check = replace(check, sensitivity=2 * (check.error or 0), ill_conditioned=0)
     elif precision.correlated or precision.transformed:
         check = replace(check, note=cause("correlated" if precision.correlated else "transformed"))
     return Outcome(nodes={node: check})
+
+
+def _by_first_turns(context: Context, suspect: Suspect) -> Outcome:
+    """Where a loop magnifies rounding until it has no useful bound, a shorter run of it takes its place."""
+    node = suspect.node
+    for count in _TURNS:
+        short = suspect.subgraph.with_operands(changed := first_turns(node, suspect.subgraph.operands, count))
+        for got in context.replay(short)[:1] if changed else ():
+            comparisons = context.compare(short, got)
+            if not passes(comparisons):
+                failure = Failure(short, got, comparisons, context.is_wrong)
+                return Outcome.of(convict(context, failure, cause("first-turns", count=count)))
+            if sensitivity_of(comparisons) <= TOO_WIDE:
+                return Outcome(nodes={node: NodeCheck.of(comparisons, cause("first-turns", count=count))})
+    return Outcome(nodes={node: NodeCheck("unknown", cause("body-too-wide"))})
 
 
 def _span(context: Context, suspect: Suspect, checks: Mapping[Node, NodeCheck], guilty: Collection[Node]) -> Outcome:
@@ -169,12 +185,14 @@ def _cleared_by_window(context: Context, node: Node, own: Comparisons, guilty: C
     for barred in ({*guilty, *trace.pinned}, trace.pinned) if guilty else (trace.pinned,):
         for window in _windows_behind(trace, node, barred):
             subgraph = trace.cut(window, node.writes)
-            comparisons = context.monte_carlo(subgraph).compare(trace.tensors(subgraph), any_choice=False)
+            bound = context.monte_carlo(subgraph)
+            comparisons = bound.compare(trace.tensors(subgraph), any_choice=False)
             if passes(comparisons):
                 check = NodeCheck.of(comparisons, cause("window", count=len(window)))
                 # What counts is the bound at the elements that failed, however tight it is at the others.
                 sensitivity = max((_widest(c, beyond[c.name]) for c in comparisons if c.name in beyond), default=1)
-                if sensitivity > TOO_WIDE and not context.target.is_live:  # nor was it right in a replay
+                # A flip at a near tie is rightly that large, and a live node has been seen right in a replay.
+                if sensitivity > TOO_WIDE and not (context.target.is_live and bound.has_steps):
                     return NodeCheck("unknown", cause("incomplete"))
                 return replace(check, sensitivity=sensitivity)
     return None

@@ -22,6 +22,7 @@ from ulpine.numerics.compare import distance, finite_part, magnitude
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Array, Format, Mode, format_of, is_float
 from ulpine.ops import has_products
 from ulpine.ops.record import Call, Result, Value
+from ulpine.ops.traits import Trait, has
 
 NARROW_FORMATS = (FLOAT32, TF32, BFLOAT16, FLOAT16)  # bf16 before float16, whose finer grid holds its values too
 # A few values may lie on a grid, or fit a rounding, by chance or by being round. This many distinct ones do not.
@@ -114,14 +115,15 @@ def confirm(call: Call, got: Sequence[Value], prior: Precision, likely: Rounded)
 
 
 def prove_as(call: Call, got: Sequence[Value], prior: Precision, format: Format) -> Precision | None:
-    """A product that was proved to use TF32 or float16, under the other name if that is as true of it.
+    """A node that was proved to use one format, under the name of another if that is as true of it.
 
-    Where each result is a copy of one operand, as behind a Softmax that has picked one key, nothing tells them apart.
+    TF32 and float16 have the same bits, and a single operand, such as a mean, may round alike in any two formats.
     """
     for variant in _variants(call, [] if format is TF32 else got, format):
-        precision, comparisons = variant.compare(call, got, prior)
-        if passes(comparisons):
-            return precision
+        with suppress(NoReferenceError):
+            precision, comparisons = variant.compare(call, got, prior)
+            if passes(comparisons):
+                return precision
     return None
 
 
@@ -182,7 +184,7 @@ def _variants(call: Call, got: Sequence[Value], format: Format) -> Iterator[Roun
     )
     results = [value for value in got if is_float_tensor(value)]
     is_stored = bool(results) and all(format_of(x.dtype).bits > format.bits and format.holds(x) for x in results)
-    if format is TF32 and (is_stored or not has_products(call.node)):
+    if format is TF32 and (is_stored or not (has_products(call.node) or has(call.node, Trait.COMPOUND))):
         return
     if format is FLOAT16 and any(magnitude(call.values[index]) > format.largest for index in floats):
         yield Rounded(format, "even", floats, is_stored, clamped=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,11 +20,10 @@ from ulpine.judge.context import Context, is_lone
 from ulpine.judge.faults import Failure
 from ulpine.judge.precision.arithmetic import Precision, is_float_tensor
 from ulpine.judge.precision.infer import Explanation, explain_by_arithmetic
-from ulpine.judge.precision.proof import prove_as
+from ulpine.judge.precision.proof import NARROW_FORMATS, prove_as
 from ulpine.judge.record import NodeCheck
 from ulpine.numerics.compare import finite_part
-from ulpine.numerics.formats import FLOAT16, TF32
-from ulpine.ops import has_products, record_of
+from ulpine.ops import record_of
 from ulpine.ops.node import Node
 from ulpine.ops.record import Call
 
@@ -72,13 +72,16 @@ def infer_precision(context: Context, checks: Mapping[Node, NodeCheck]) -> tuple
 
 
 def _with_one_name(context: Context) -> Context:
-    """TF32 and float16 have the same bits. A node that fits both goes by the one that is allowed, or commoner."""
-    trace, precision, entries = context.trace, context.precision, {}
-    nodes = {f: [node for node in trace.graph.nodes if precision[node].format is f] for f in (TF32, FLOAT16)}
-    rare, usual = sorted(nodes, key=lambda format: (format.name in context.options.allow, len(nodes[format])))
-    for node in filter(has_products, nodes[rare] if nodes[usual] or usual.name in context.options.allow else ()):
-        if renamed := prove_as(trace.call(node), trace.results(node), precision[node], usual):
-            entries[node] = renamed
+    """A node that fits two formats goes by the one that is allowed, or commoner."""
+    trace, precision, allowed = context.trace, context.precision, context.options.allow
+    counts = Counter(precision[node].format for node in trace.graph.nodes)
+    known = [format for format in NARROW_FORMATS if format in context.known_formats]
+    usual = max(known, key=lambda format: (format.name in allowed, counts[format]), default=None)
+    entries = {}
+    for node in trace.graph.nodes if usual else ():
+        own, is_traced = precision[node], trace.estimated.isdisjoint((*node.reads, *node.writes))
+        if usual and own.format not in (None, usual) and is_traced and not node.has_bodies:
+            entries[node] = prove_as(trace.call(node), trace.results(node), own, usual) or own
     return context.assuming(entries)
 
 
@@ -133,7 +136,7 @@ def _without_probes(context: Context, failure: Failure, explanation: Explanation
         return None
     if context.target.is_live or sensitivity_of(explanation.comparisons) == np.inf or _is_steady(failure.comparisons):
         return explanation
-    named = {*context.options.allow, *(format.name for format in context.precision.formats)}
+    named = {*context.options.allow, *(format.name for format in context.known_formats)}
     entries = explanation.claim.entries.values()
     is_half_sum = any(entry.accumulator for entry in entries) and worst_of(failure.comparisons).error <= _SMALL_ERROR
     if not is_half_sum and not all(entry.kinds and named.issuperset(entry.kinds) for entry in entries):

@@ -22,7 +22,7 @@ from ulpine.ops.traits import Trait, has, with_bodies
 
 
 def narrow_format(context: Context, failure: Failure, *, known_only: bool = False) -> Iterator[Claim]:
-    known = context.precision.formats
+    known = context.known_formats
     # Behind a quantiser any error is drawn anew with the inputs, so that this shows nothing of a new format.
     known_only |= any(has(node, Trait.QUANTISES) for node in failure.subgraph.graph.nodes[:-1])
     if is_lone(failure.subgraph) and context.judge_alone(failure.subgraph, failure.got).rounded:
@@ -37,16 +37,14 @@ def narrow_format(context: Context, failure: Failure, *, known_only: bool = Fals
 
 def likely_formats(context: Context, failure: Failure) -> list[tuple[Format, dict[Node, Precision]]]:
     """The formats whose rounding gives an error of about this size, the nearest first, each with what it assumes."""
-    subgraph, known, allowed = failure.subgraph, context.precision.formats, context.options.allow
+    subgraph, known = failure.subgraph, context.known_formats
     dtypes = [*(x.dtype for x in subgraph.operands.values() if is_float_tensor(x)), worst_of(failure.comparisons).dtype]
     widest = max((format_of(dtype).bits for dtype in dtypes if is_float(dtype)), default=0)
-    size = _size(errors_of(context, subgraph, failure.got))
     candidates = {f: _entries(context, failure, f, "noise-like") for f in NARROW_FORMATS if f.bits < widest}
     if not is_float(worst_of(failure.comparisons).dtype):  # flips are too few to have a size
         possible = [f for f in candidates if candidates[f] and _can_tip(f, subgraph)]
-        ranked = sorted(possible, key=lambda f: (f not in known and f.name not in allowed, -f.bits))
-        return [(format, candidates[format]) for format in ranked]
-    misfits = {}
+        return [(f, candidates[f]) for f in sorted(possible, key=lambda f: (f not in known, -f.bits))]
+    size, misfits = _size(errors_of(context, subgraph, failure.got)), {}
     for format in filter(candidates.get, candidates):
         narrow = context.assuming(candidates[format]).monte_carlo(subgraph).in_own_types
         ratio = size / (_size(errors_of(context, subgraph, narrow)) or np.inf)
@@ -56,8 +54,7 @@ def likely_formats(context: Context, failure: Failure) -> list[tuple[Format, dic
     if TF32 in misfits and FLOAT16 in misfits:
         misfits[FLOAT16] = misfits[TF32] + 0.1
     near = [format for format in misfits if misfits[format] < min(misfits.values()) + 1.5]
-    ranked = sorted(near, key=lambda format: (format not in known and format.name not in allowed, misfits[format]))
-    return [(format, candidates[format]) for format in ranked]
+    return [(f, candidates[f]) for f in sorted(near, key=lambda f: (f not in known, misfits[f]))]
 
 
 def _can_tip(format: Format, subgraph: Subgraph) -> bool:

@@ -21,7 +21,8 @@ from ulpine.ops.signature import check_operands
 def records() -> dict[tuple[str, str], Record]:
     """All records, by domain and operator."""
     for module in pkgutil.walk_packages(__path__, f"{__name__}."):
-        importlib.import_module(module.name)
+        if not module.name.startswith(f"{__name__}.aten."):  # those need PyTorch, and come with their nodes
+            importlib.import_module(module.name)
     return RECORDS
 
 
@@ -34,7 +35,7 @@ def prepare(nodes: Iterable[Node]) -> None:
 
 def record_of(node: Node) -> Record | None:
     """The node's native record; None if `compute` will fall back to `onnx.reference`."""
-    return records().get((node.domain, node.op))
+    return node.record or records().get((node.domain, node.op))
 
 
 def has_products(node: Node) -> bool:

@@ -101,7 +101,7 @@ def transposed_axes(attrs: Mapping[str, Any], lengths: Sequence[int], kernel: Se
     return axes
 
 
-def _scatter(x: Array, w: Array, axes: Sequence[Axis], groups: int) -> Array:
+def convolve_transposed(x: Array, w: Array, axes: Sequence[Axis], groups: int) -> Array:
     """Each tap's product with the whole input is one matrix product, added at that tap's offset."""
     reach = [max((a.places - 1) * a.stride + a.span, a.before + a.length) for a in axes]
     y = np.zeros((len(x), groups * w.shape[1], *reach), x.dtype)
@@ -121,5 +121,5 @@ def conv_transpose(call: Call) -> Result:
     groups = call.attr("group", 1)
     axes = transposed_axes(call.node.attrs, x.value.shape[2:], w.value.shape[2:])
     overlap = math.prod(min(axis.kernel, -(-axis.span // axis.stride)) for axis in axes)
-    bilinear = partial(_scatter, axes=axes, groups=groups)
+    bilinear = partial(convolve_transposed, axes=axes, groups=groups)
     return products(bilinear, x, w, overlap * len(w.value) // groups, channel_bias(call, 2)).result()

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onnx import NodeProto
 
+    from ulpine.ops.record import Record
+
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -22,6 +24,7 @@ class Node:
     attrs: Mapping[str, Any]  # int, float, str, array, a `Graph`, or a list of one of these
     captures: tuple[str, ...]  # tensors of enclosing graphs that this node's bodies read
     proto: NodeProto
+    record: Record | None = None  # of an operator that is not ONNX's, and so is in no table
 
     @property
     def reads(self) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ def _generator(call: Call) -> Rng:
     return np.random.default_rng(zlib.crc32(ascii(call.node.outputs).encode()))
 
 
-def _deviation(weight: float, tests: int = 1) -> float:
+def deviation(weight: float, tests: int = 1) -> float:
     """How far a sum of independent terms strays from its mean, given the sum of their squared ranges (Hoeffding).
 
     With the number of samples as `weight` it also bounds how far any cumulative count strays (Dvoretzky, Kiefer and
@@ -49,7 +49,7 @@ def _drawn(value: Array, dtype: DType, plausible: Callable[[Array], bool]) -> Re
     return Result(value, dtype=dtype, choose=choose)
 
 
-def _follows(draw: Array, cumulative: Callable[[Array], Array], dtype: DType) -> bool:
+def follows(draw: Array, cumulative: Callable[[Array], Array], dtype: DType) -> bool:
     """Whether a draw follows a continuous distribution, up to the grid of its type."""
     grid, ordered = format_of(dtype), np.sort(draw, axis=None)
     blur = 2 * grid.u * np.maximum(np.abs(ordered), grid.tiny)
@@ -57,7 +57,7 @@ def _follows(draw: Array, cumulative: Callable[[Array], Array], dtype: DType) ->
     excess = counts + 1 - ordered.size * cumulative(ordered + blur)
     lack = ordered.size * cumulative(ordered - blur) - counts
     # A generator may fill only the significand, which leaves steps of 2u in probability.
-    return bool(max(excess.max(), lack.max()) <= _deviation(ordered.size) + 2 * grid.u * ordered.size)
+    return bool(max(excess.max(), lack.max()) <= deviation(ordered.size) + 2 * grid.u * ordered.size)
 
 
 def _layout(call: Call) -> tuple[tuple[int, ...], DType]:
@@ -84,7 +84,7 @@ def random_uniform(call: Call) -> Result:
 
     def plausible(got: Array) -> bool:
         inside = low - margin * (low != 0) <= got.min() and got.max() <= high + margin
-        return inside and (low == high or _follows(got, lambda x: np.clip((x - low) / (high - low), 0, 1), dtype))
+        return inside and (low == high or follows(got, lambda x: np.clip((x - low) / (high - low), 0, 1), dtype))
 
     return _drawn(_generator(call).uniform(low, high, shape).astype(dtype), dtype, plausible)
 
@@ -101,7 +101,7 @@ def random_normal(call: Call) -> Result:
         # A normal variable passes z deviations with a chance under 2·exp(−z²/2).
         farthest = scale * math.sqrt(2 * math.log(2 * got.size / FALSE_ALARM)) + 2 * format_of(dtype).u * abs(mean)
         inside = bool(np.abs(got - mean).max() <= farthest)
-        return inside and (scale == 0 or _follows(got, lambda x: ndtr((x - mean) / scale), dtype))
+        return inside and (scale == 0 or follows(got, lambda x: ndtr((x - mean) / scale), dtype))
 
     return _drawn(_generator(call).normal(mean, scale, shape).astype(dtype), dtype, plausible)
 
@@ -113,7 +113,7 @@ def _fair(hits: Array, chance: Array, grain: float) -> bool:
     """
     surprise = hits - chance
     for weights in (np.ones(surprise.shape), np.broadcast_to(chance - np.mean(chance), surprise.shape)):
-        if abs(np.sum(weights * surprise)) > _deviation(float(np.sum(weights**2))) + grain * np.abs(weights).sum():
+        if abs(np.sum(weights * surprise)) > deviation(float(np.sum(weights**2))) + grain * np.abs(weights).sum():
             return False
     return True
 
@@ -149,8 +149,8 @@ def multinomial(call: Call) -> Result:
         counts = np.array([np.bincount(row, minlength=classes) for row in got])
         stray = counts.cumsum(1) - samples * cumulative
         grain = 4 * format_of(declared(call, 0)).u * samples
-        in_each_row = np.abs(stray).max() <= _deviation(samples, rows) + grain
-        return bool(in_each_row and np.abs(stray.sum(0)).max() <= _deviation(got.size, classes) + grain * rows)
+        in_each_row = np.abs(stray).max() <= deviation(samples, rows) + grain
+        return bool(in_each_row and np.abs(stray.sum(0)).max() <= deviation(got.size, classes) + grain * rows)
 
     rng = _generator(call)
     draws = [np.searchsorted(row, rng.random(samples), "right") for row in cumulative]

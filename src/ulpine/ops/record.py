@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from ulpine.numerics.formats import Array, DType, format_of, is_float, widen
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.node import Node
+
+if TYPE_CHECKING:
+    from ulpine.ops.traits import Trait
 
 # A tensor, a map (a dict of Python numbers), a sequence (a list) of either, or None for an omitted input or an empty
 # optional.
@@ -129,6 +132,7 @@ class Record:
     cases: Cases | None  # draws random shapes, attributes and values
     products: bool  # a sum of products of the first two operands, as TF32 and Winograd kernels compute
     random: Callable[[Call], bool] | None  # whether this call draws random numbers
+    traits: Trait | None = None  # of a record that a node brings along
 
 
 RECORDS: dict[tuple[str, str], Record] = {}

@@ -100,7 +100,7 @@ class Term:
 
     def bound(self, rounding: Rounding | None, errors: Errors) -> Bound:
         """This term's error if every step rounds (unless `rounding` is None) and the operands are off by `errors`."""
-        steps = _ancestry(self)
+        steps = ancestry(self)
         last = _last_steps(steps)
         readers = Counter(parent for step in steps for parent in step.parents)
         known: dict[Term, Bound | None] = {}
@@ -119,7 +119,7 @@ class Term:
         return both(known[self])
 
 
-def _ancestry(term: Term) -> list[Term]:
+def ancestry(term: Term) -> list[Term]:
     seen, waiting = {term}, [term]
     while waiting:
         fresh = set(waiting.pop().parents) - seen

@@ -70,7 +70,8 @@ for _trait, _names in _OPERATORS.items():
 
 def has(node: Node, traits: Trait) -> bool:
     """Whether the node has any of these traits."""
-    return node.op in _TRAITS and bool(_TRAITS[node.op] & traits)
+    own = node.record.traits if node.record else _TRAITS.get(node.op)
+    return own is not None and bool(own & traits)
 
 
 def is_random(call: Call) -> bool:
@@ -131,7 +132,7 @@ def skipped(node: Node, operands: Mapping[str, Array] | None = None) -> Node:
     if node.op == "QuantizeLinear" and scale is not None and zero is not None and scale.size == 1:
         low, high = ((code - zero.item()) * scale.item() for code in limits(zero.dtype))
         return replace(node, op="Clip", domain="", opset=6, inputs=node.inputs[:1], attrs={"min": low, "max": high})
-    return replace(node, op="Identity", domain="", inputs=node.inputs[:1])
+    return replace(node, op="Identity", domain="", inputs=node.inputs[:1], record=None)
 
 
 def resized(node: Node, before: Mapping[str, Array], after: Mapping[str, Array]) -> Node:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, MappingView
-from contextlib import AbstractContextManager, closing, nullcontext
+import math
+from collections.abc import Iterable, Iterator, Mapping, MappingView
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeAlias
 
 from ulpine.backends import Backend, open_backend
 from ulpine.errors import UsageError
 from ulpine.judge.options import Options, Progress
-from ulpine.judge.results import ALLOWABLE
+from ulpine.judge.results import ALLOWABLE, Floor, Metric
 
 _ALLOW_ALIASES = {
     "bfloat16": "bf16",
@@ -19,6 +20,13 @@ _ALLOW_ALIASES = {
     **dict.fromkeys(("fp32", "f32"), "float32"),
     **dict.fromkeys(("fp16-accumulation", "f16-accumulation", "float16-accumulator"), "float16-accumulation"),
 }
+_RANGES: dict[Metric, tuple[float, float, str]] = {
+    "top1": (0, 1, "a share from 0 to 1, as in top1=0.99"),
+    "cosine": (-1, 1, "a number up to 1, as in cosine=0.999"),
+    "snr": (-math.inf, math.inf, "a number of decibels, as in snr=40"),
+}
+
+Requirements: TypeAlias = str | Iterable[str] | Mapping[str, float]
 
 
 def require_usable(seed: object, timeout: object, repeat: object = 1) -> None:
@@ -68,6 +76,33 @@ def backend_for(
     if isinstance(entry, str) or not hasattr(entry, "identity"):
         return closing(open_backend(entry, timeout=timeout))  # type: ignore[arg-type]  # which refuses any other type
     return nullcontext(entry)
+
+
+def floors_of(require: Requirements | None) -> tuple[Floor, ...]:
+    """`--require`, as "top1=0.99", a list of such, or {"top1": 0.99}."""
+    entries = [f"{key}={value}" for key, value in require.items()] if isinstance(require, Mapping) else listed(require)
+    return tuple(_floor(word) for entry in entries for word in str(entry).split(","))
+
+
+def _floor(request: str) -> Floor:
+    name, _, text = request.lower().replace(">=", "=").partition("=")
+    metric = next((metric for metric in _RANGES if metric == name.strip().replace("-", "").replace("_", "")), None)
+    if metric is None:
+        raise UsageError(f"{request!r} cannot be required; write METRIC=VALUE with one of {', '.join(_RANGES)}.")
+    low, high, words = _RANGES[metric]
+    with suppress(ValueError):
+        number = text.strip().removesuffix("db" if metric == "snr" else "%")
+        least = float(f"{number}e-2" if metric != "snr" and "%" in text else number)
+        if low <= least <= high:
+            return Floor(metric, least)
+    raise UsageError(f"{request!r} cannot be required; give {metric} {words}.")
+
+
+def token_count(tokens: object) -> int:
+    """0 for none."""
+    if tokens is not None and (not isinstance(tokens, Integral) or int(tokens) < 1):
+        raise UsageError(f"{tokens!r} tokens cannot be generated; ask for at least one.")
+    return int(tokens or 0)
 
 
 def allowed_kinds(entries: str | Iterable[str]) -> frozenset[str]:

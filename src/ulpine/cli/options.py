@@ -52,7 +52,28 @@ samples = click.option(
     metavar="PATH",
     type=PATH,
     multiple=True,
-    help=f"{_FORMATS} Repeatable: each file, and each file of a folder, is one sample.",
+    help=f"JPEG, PNG, .txt, {_FORMATS} Repeatable: each file, and each file of a folder, is one sample.",
+)
+prompt = click.option(
+    "--prompt", metavar="TEXT", multiple=True, help="Text as a sample, in the model's chat template. Repeatable."
+)
+tokens = click.option("--tokens", metavar="N", type=int, help="Generate up to this many tokens from each prompt.")
+tokenizer = click.option(
+    "--tokenizer",
+    metavar="PLACE",
+    help="A tokenizer.json, its folder, or hf://OWNER/REPO.  [default: the model's own]",
+)
+preprocess = click.option(
+    "--preprocess",
+    metavar="HOW",
+    help="For pictures: a preprocessor_config.json, its folder, hf://OWNER/REPO, or settings such as "
+    "resize=256,crop=224,mean=0.5,std=0.5.  [default: the model's own]",
+)
+require = click.option(
+    "--require",
+    metavar="METRIC=VALUE",
+    multiple=True,
+    help="A floor over all samples: top1 (the share that agree), cosine, or snr (dB). Repeatable.",
 )
 json = file("--json", "Write the whole result as JSON; - prints it instead.")
 html = file("--html", "Write the report as one page, with charts, that works offline.")

@@ -108,7 +108,8 @@ def _match(given: Given, role: str, ports: Sequence[Port], others: Sequence[Port
                 f"The model has no {role} {unknown[0]!r} (its {role}s: {names_text(names)}); "
                 f"rename or remove it in {holder}."
             )
-        return [(port, Fitted(given[port.name], (origin,))) for port in ports if port.name in given]
+        named = [(port, given[port.name]) for port in ports if port.name in given]
+        return [(port, value if isinstance(value, Fitted) else Fitted(value, (origin,))) for port, value in named]
 
     values = given if isinstance(given, list | tuple) else [given]
     if len(values) > len(ports):

@@ -49,5 +49,12 @@ def download(address: str) -> Path:
         raise UsageError(f"The download of {address} failed ({first_line(error)}); {remedy}, and try again.") from error
 
 
+def folders_above(address: str) -> tuple[str, ...]:
+    """From the folder of a file up to the root of its repository."""
+    parts = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
+    depth = parts["file"].count("/") + 1 if parts else 0
+    return tuple(address.rsplit("/", level + 1)[0] for level in range(depth))
+
+
 def sibling(address: str, relative: str) -> str:
     return posixpath.join(posixpath.dirname(address), relative)

@@ -11,6 +11,7 @@ from ulpine.backends.protocol import Identity
 
 Verdict: TypeAlias = Literal["sound", "wrong", "imprecise", "model-fault", "undecided"]
 Status: TypeAlias = Literal["sound", "wrong", "imprecise", "unjudged"]
+Metric: TypeAlias = Literal["top1", "cosine", "snr"]
 PRECEDENCE: tuple[Verdict, ...] = ("wrong", "model-fault", "imprecise", "undecided", "sound")
 
 # What `--allow` accepts: the kinds of `imprecise` finding.
@@ -25,6 +26,8 @@ class Place:
     label: str  # unique
     op: str
     index: int
+    source: str = ""  # as file:line, where the model's own code is known
+    module: str = ""  # the path of the module that holds it
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Finding:
     maps: tuple[ErrorMap, ...] = ()
     links: tuple[tuple[int, int], ...] = ()  # around the culprit: the index of a node, and of one that reads from it
     sample: str = ""  # the inputs on which it shows, where several were tried
+    original_nodes: tuple[str, ...] = ()  # in a comparison, the names of the same place in the original
 
     @property
     def nodes(self) -> list[str]:
@@ -77,6 +81,64 @@ class NodeResult:
 
 
 @dataclass(frozen=True)
+class Agreement:
+    """How near one output is to its reference. A figure that does not apply is None."""
+
+    output: str
+    kind: Literal["scores", "numbers", "labels", "cache"]
+    error: float  # the largest difference, as a share of the reference's largest magnitude
+    cosine: float | None = None
+    snr: float | None = None  # in dB; minus infinity for a NaN or another shape
+    rows: int = 0  # that have a top-1
+    changed: int = 0  # the rows whose top-1 is another
+    first_change: tuple[int, ...] = ()  # of scores: the row, its top-1, and that of the reference
+
+
+@dataclass(frozen=True)
+class SampleResult:
+    """How near the outputs for one sample are to their reference. Each figure is that of the worst output."""
+
+    name: str
+    error: float | None = None  # None if there were no outputs to compare
+    cosine: float | None = None
+    snr: float | None = None
+    rows: int = 0
+    changed: int = 0
+    has_scores: bool = False  # whether the top-1 is that of class scores or labels, and so worth telling unasked
+    verdict: Verdict | None = None  # None if it had only the cheap pass
+
+
+@dataclass(frozen=True)
+class Floor:
+    """One `--require`, and what came of it."""
+
+    metric: Metric
+    least: float
+    reached: float | None = None  # None if it could not be measured
+
+    @property
+    def met(self) -> bool:
+        return self.reached is not None and self.reached >= self.least
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The tokens that two sides generate from one prompt, each with its own cache."""
+
+    prompt: str
+    text: str
+    reference_text: str
+    tokens: tuple[int, ...]
+    reference_tokens: tuple[int, ...]
+    reference: str = "float64"  # what to call the other side
+    first_difference: int | None = None  # counted from 0
+    choices: tuple[str, ...] = ()  # there: the token, and that of the reference
+    margin: float | None = None  # by which the reference's logits prefer its own
+    cause: Literal["", "near tie", "drift", "fault", "undecided"] = ""
+    errors: tuple[float, ...] = ()  # of each step's logits, with both sides given the reference's tokens
+
+
+@dataclass(frozen=True)
 class OutputResult:
     """One output of the untouched model, beside the float64 run. A figure that does not apply is None."""
 
@@ -95,6 +157,7 @@ class OutputResult:
     top5_exact: tuple[int, ...] | None = None
     top5_agreement: float | None = None  # the share of the float64 top five that the backend has too, over all rows
     expected_max_abs: float | None = None  # against `--expected`
+    agreement: Agreement | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +195,9 @@ class Result:
     effect: str = ""  # what has become of the answer, if it is far from that of float64
     tried: tuple[str, ...] = ()  # a phrase for each further sample, size or branch that ran
     untried: tuple[str, ...] = ()  # and for each that did not, with the reason
+    samples: tuple[SampleResult, ...] = ()
+    floors: tuple[Floor, ...] = ()
+    generations: tuple[Generation, ...] = ()
 
     @property
     def judged(self) -> int:
@@ -143,8 +209,14 @@ class Result:
 
     @property
     def exit_code(self) -> int:
-        counted = gravest(finding.verdict for finding in self.findings if not finding.allowed)
-        return {"sound": 0, "undecided": 3}.get(counted, 1)
+        """A floor that is not met fails even a sound result. Floors that are met excuse `imprecise`, and no more."""
+        if any(floor.reached is not None and not floor.met for floor in self.floors):
+            return 1
+        verdicts: set[Verdict] = {finding.verdict for finding in self.findings if not finding.allowed}
+        if self.floors:
+            is_met = all(floor.met for floor in self.floors)
+            verdicts = verdicts - {"imprecise"} if is_met else verdicts | {"undecided"}
+        return {"sound": 0, "undecided": 3}.get(gravest(verdicts), 1)
 
 
 def gravest(verdicts: Iterable[Verdict]) -> Verdict:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from ulpine.judge.results import Finding, NodeResult, Result, Verdict
+from ulpine.judge.results import Finding, Floor, NodeResult, Result, Verdict
 from ulpine.version import __version__
 
 FORMAT = 1
-_DERIVED: dict[type, tuple[str, ...]] = {Finding: ("nodes",), NodeResult: ("allowance",)}
+_DERIVED: dict[type, tuple[str, ...]] = {Finding: ("nodes",), NodeResult: ("allowance",), Floor: ("met",)}
 
 
 def to_json(results: Sequence[Result], verdict: Verdict, exit_code: int) -> str:

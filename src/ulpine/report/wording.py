@@ -125,6 +125,8 @@ def finding_fields(finding: Finding) -> dict[str, list[str]]:
     """By label, the paragraphs on a finding. Labels with nothing to say are left out."""
     can_allow = finding.verdict == "imprecise" and not finding.allowed
     fields = {
+        "Source": [place.source for place in finding.places[:1]],
+        "Module": [place.module for place in finding.places[:1]],
         "With" if finding.kind == "group" else "Also at": [_places(finding.places[1:])],
         "Shows on": [finding.sample],
         "Cause": cause_lines(finding),

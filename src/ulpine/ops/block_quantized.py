@@ -31,7 +31,7 @@ _TAIL = 1.4
 _FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 _NF4_BELOW = (1, 0.696192801, 0.525073051, 0.394917488, 0.284441382, 0.18477343, 0.0910500363)
 _NF4_ABOVE = (0.0795802996, 0.160930201, 0.246112302, 0.337915242, 0.44070983, 0.562617004, 0.722956836, 1)
-_LEVELS = (np.array([*_FP4, *-_FP4]), np.array([*np.negative(_NF4_BELOW), 0, *_NF4_ABOVE]))
+BNB4_LEVELS = (np.array([*_FP4, *-_FP4]), np.array([*np.negative(_NF4_BELOW), 0, *_NF4_ABOVE]))
 
 
 def unpacked(packed: Array, bits: int) -> Array:
@@ -144,7 +144,7 @@ def matmul_nbits(call: Call) -> Result:
 
 
 def _bnb4_cases(rng: Rng) -> Iterator[Case]:
-    for kind in range(len(_LEVELS)):
+    for kind in range(len(BNB4_LEVELS)):
         block, depth, width = pick(rng, (16, 64)), between(rng, 9, 99), between(rng, 1, 24)
         a = filled(rng, [between(rng, 1, 2), between(rng, 1, 5), depth])
         operands = [a, filled(rng, [-(-depth * width // 2)], np.uint8), scales(rng, -(-depth * width // block))]
@@ -154,7 +154,7 @@ def _bnb4_cases(rng: Rng) -> Iterator[Case]:
 @operator("MatMulBnb4", domain="com.microsoft", cases=_bnb4_cases)
 def matmul_bnb4(call: Call) -> Result:
     depth, width, block = (call.node.attrs[name] for name in ("K", "N", "block_size"))
-    packed, levels = call.tensor(1).reshape(-1), _LEVELS[call.attr("quant_type")]
+    packed, levels = call.tensor(1).reshape(-1), BNB4_LEVELS[call.attr("quant_type")]
     pairs = np.stack([levels.repeat(16), np.tile(levels, 16)], 1)  # by byte, whose high bits come first
 
     def columns(peaks: Array, some: slice, dtype: type) -> Array:

@@ -82,7 +82,7 @@ def quantized(
     return Result(value, own, lambda errors: _flips(steps, spread(errors), zero, dtype))
 
 
-def _laid_out(call: Call, parameter: Array) -> Array:
+def laid_out(call: Call, parameter: Array) -> Array:
     """A scale or zero point for a whole tensor, an axis or blocks, made to broadcast against the first operand."""
     shape = call.tensor(0).shape
     if parameter.size == 1:
@@ -116,7 +116,7 @@ def _quantize_cases(rng: Rng) -> Iterator[Case]:
 @operator("QuantizeLinear", cases=_quantize_cases)
 @operator("QuantizeLinear", domain="com.microsoft", cases=lambda rng: [next(_quantize_cases(rng))])
 def quantize_linear(call: Call) -> Result:
-    scale, zero = (_laid_out(call, real(call, index)) for index in (1, 2))
+    scale, zero = (laid_out(call, real(call, index)) for index in (1, 2))
     steps = np.asarray(real(call, 0) / scale)
     dtype = type_attr(call, "output_dtype", declared(call, 2) if call.has(2) else _UINT8)
     precision = type_attr(call, "precision", declared(call, 1))
@@ -127,7 +127,7 @@ def quantize_linear(call: Call) -> Result:
         return np.asarray(3 * max(rounding.u, division.u) * np.abs(steps))
 
     def spread(errors: Errors) -> Array:
-        of_scale, of_zero = (_laid_out(call, error_of(errors, index)) for index in (1, 2))
+        of_scale, of_zero = (laid_out(call, error_of(errors, index)) for index in (1, 2))
         return np.asarray((error_of(errors, 0) + np.abs(steps) * of_scale) / np.abs(scale) + of_zero)
 
     def exact(_: Rounding) -> Array:
@@ -167,11 +167,11 @@ def _dequantize_cases(rng: Rng) -> Iterator[Case]:
 @operator("DequantizeLinear", cases=_dequantize_cases)
 @operator("DequantizeLinear", domain="com.microsoft", cases=lambda rng: [next(_dequantize_cases(rng))])
 def dequantize_linear(call: Call) -> Result:
-    scale, zero = (_laid_out(call, real(call, index)) for index in (1, 2))
+    scale, zero = (laid_out(call, real(call, index)) for index in (1, 2))
     value = np.asarray((real(call, 0) - zero) * scale)
 
     def spread(errors: Errors) -> Array:
-        of_scale, of_zero = (_laid_out(call, error_of(errors, index)) for index in (1, 2))
+        of_scale, of_zero = (laid_out(call, error_of(errors, index)) for index in (1, 2))
         of_code = error_of(errors, 0) + of_zero
         return np.asarray(of_code * (np.abs(scale) + of_scale) + np.abs(real(call, 0) - zero) * of_scale)
 

@@ -14,6 +14,7 @@ from ulpine.backends.endings import using_scratch
 from ulpine.backends.process import Scratch, Worker
 from ulpine.backends.protocol import Feed, Identity, Remedy, Run
 from ulpine.backends.results import labels_of
+from ulpine.backends.runner import SeriesFeed
 from ulpine.errors import BackendError, CrashError, HangError, UnsupportedError, UsageError
 
 if TYPE_CHECKING:
@@ -51,12 +52,14 @@ class IsolatedBackend:
             return self._ready()
 
     def run(self, graph: Graph, feed: Mapping[str, Value], repeat: int = 1) -> Run:
+        if isinstance(feed, SeriesFeed):
+            return self._run_in_series(graph, feed)
         earlier = list(map(dict, feed.earlier)) if isinstance(feed, Feed) and self._adapter.keeps_state else []
         while True:
             running = None  # the position of the feed that is under way, once the model is built
             try:
                 with self._conversation():
-                    self._ask(self._adapter.stage(graph, self._store), earlier, dict(feed), repeat)
+                    self._ask("once", self._adapter.stage(graph, self._store), earlier, dict(feed), repeat)
                     for position in range(len(earlier) + 1) if earlier else ():
                         self._reply(self._timeout)
                         running = position
@@ -71,6 +74,18 @@ class IsolatedBackend:
                 if not may_be_fixed and running == len(earlier):
                     raise
                 del earlier[0 if may_be_fixed else running]  # no runtime promises anything after a failure: build anew
+
+    def _run_in_series(self, graph: Graph, feed: SeriesFeed) -> Run:
+        with self._conversation():
+            self._ready()  # which may start a new worker, with no builds
+            model = None if feed.series in self._kept else self._adapter.stage(graph, self._store)
+            self._kept[feed.series] = id(feed.series)
+            try:
+                self._ask("series", model, dict(feed), id(feed.series))
+                return Run([self._reply(self._timeout)])
+            except BaseException:
+                self._kept.pop(feed.series, None)  # no runtime promises anything after a failure
+                raise
 
     def remedies(self) -> Sequence[Remedy]:
         return self._adapter.remedies()
@@ -92,6 +107,7 @@ class IsolatedBackend:
 
     def _start(self) -> None:
         self._identity: Identity | None = None
+        self._kept: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()  # the worker's builds
         self._worker = Worker(self._python, "serve", self._adapter.spec, self._scratch)
 
     def _ready(self) -> Identity:
@@ -110,7 +126,8 @@ class IsolatedBackend:
     def _ask(self, *request: Any) -> None:
         from ulpine.backends.wire import encode
 
-        data = encode(request, self._scratch.folder)  # first, while the worker may still be starting
+        # First, while the worker may still be starting.
+        data = encode((list(self._kept.values()), *request), self._scratch.folder)
         self._ready()
         self._require_open()
         self._worker.send(data)

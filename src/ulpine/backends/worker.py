@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ulpine.backends.adapters import adapter_for
-from ulpine.backends.adapters.base import Adapter
+from ulpine.backends.adapters.base import Adapter, Built
 from ulpine.backends.endings import as_ulpine_error
 from ulpine.backends.frames import read_frames, write_frame
 from ulpine.backends.results import require_named_arrays
@@ -22,7 +22,7 @@ def scout(spec: str, scratch: Path, requests: IO[bytes], replies: IO[bytes]) -> 
 
 
 def serve(spec: str, scratch: Path, requests: IO[bytes], replies: IO[bytes]) -> None:
-    """The first reply is the identity. Then each request gets the replies of `_run`, cut short by any error."""
+    """The first reply is the identity. Then each request gets the replies of `_answer`, cut short by any error."""
     from ulpine.backends.wire import decode, encode
 
     def reply(message: Any) -> None:
@@ -36,15 +36,30 @@ def serve(spec: str, scratch: Path, requests: IO[bytes], replies: IO[bytes]) -> 
     except Exception as error:
         reply(as_ulpine_error(error))
         return
+    kept: dict[int, Built] = {}
     for request in read_frames(requests):
-        gc.freeze()  # what is alive between runs stays for good; skipping it makes the collection below instant
+        if not kept:
+            gc.freeze()  # what is alive between runs stays for good; skipping it makes the collection below instant
         try:
-            for message in _run(adapter, *decode(request)):
+            for message in _answer(adapter, kept, *decode(request)):
                 reply(message)
                 del message  # a second set of outputs should not be made while the first is held
         except Exception as error:
             reply(as_ulpine_error(error))
         gc.collect()  # a runtime caught in a cycle would keep its memory and its threads
+
+
+def _answer(adapter: Adapter, kept: dict[int, Built], wanted: Sequence[int], job: str, *details: Any) -> Iterator[Any]:
+    """`kept` has the builds of series of feeds. Only the first feed of a series comes with its model."""
+    for key in kept.keys() - wanted:
+        del kept[key]
+    if job == "once":
+        yield from _run(adapter, *details)
+        return
+    model, feed, key = details
+    if model is not None:
+        kept[key] = adapter.build(model)
+    yield require_named_arrays(kept[key].run(feed))
 
 
 def _run(

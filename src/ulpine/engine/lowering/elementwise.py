@@ -18,11 +18,15 @@ from ulpine.engine.lowering.rule import Op, rule
 from ulpine.numerics.formats import format_of
 
 DIVIDED_BY_ZERO = "an integer is divided by zero"
+_LARGEST_DIVISOR = 2.0**126  # a GPU multiplies by the reciprocal, which beyond this is subnormal and becomes zero
 
 
 def _divide(a: Scalar, b: Scalar) -> Scalar:
-    if a.kind == "f32" or (isinstance(b, Literal) and b.value):
+    if isinstance(b, Literal) and 0 < abs(b.value) <= _LARGEST_DIVISOR:
         return a / b
+    if a.kind == "f32":
+        scale = where(fn.absolute(b) > _LARGEST_DIVISOR, Literal("f32", 0.25), 1)
+        return (a * scale) / (b * scale)
     return checked(a / where(b.equals(0), 1, b), ~b.equals(0), DIVIDED_BY_ZERO)  # a literal zero would not compile
 
 

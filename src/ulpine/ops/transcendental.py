@@ -74,7 +74,7 @@ SIN = Curve(np.sin, _wave)
 COS = Curve(np.cos, _wave)
 
 # Each operator's curve, the interval from which its cases are drawn, and their opset.
-_CURVES = {
+CURVES = {
     "Exp": (EXP, -10, 10, 21),
     "Log": (LOG, 0.01, 10, 21),
     "Tanh": (TANH, -5, 5, 21),
@@ -98,11 +98,11 @@ _CURVES = {
 
 def transcendental(call: Call) -> Result:
     x = call[0]
-    curve = _CURVES[call.node.op][0]
+    curve = CURVES[call.node.op][0]
     if x.dtype.kind in "iu":  # Erf took integers up to opset 12
         return Result(curve.function(x).astype(x.dtype))
     return curve.result(x)
 
 
-for _op, (_, _low, _high, _opset) in _CURVES.items():
+for _op, (_, _low, _high, _opset) in CURVES.items():
     operator(_op, cases=pointwise_cases(_low, _high, _opset))(transcendental)

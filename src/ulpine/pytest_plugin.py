@@ -31,6 +31,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="DIR",
         help="Where assert_sound writes repros. By default it writes none.",
     )
+    group.addoption(
+        "--ulpine-require",
+        action="append",
+        metavar="METRIC=VALUE",
+        help="A floor for each assert_sound that sets none: top1, cosine or snr. Repeatable.",
+    )
+    parser.addini("ulpine_require", "Floors, one a line, unless --ulpine-require is given.", type="linelist")
     parser.addini("ulpine_on", "Backends for assert_sound, one a line, unless --ulpine-on is given.", type="linelist")
 
 
@@ -38,6 +45,7 @@ def pytest_configure(config: pytest.Config) -> None:
     out = config.getoption("ulpine_out")
     defaults = {
         "on": config.getoption("ulpine_on") or config.getini("ulpine_on"),
+        "require": config.getoption("ulpine_require") or config.getini("ulpine_require"),
         "out": config.invocation_params.dir / out if out else None,  # tests change the working folder
     }
     config.add_cleanup(partial(setattr, testing, "defaults", testing.defaults))

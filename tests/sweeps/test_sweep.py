@@ -80,7 +80,7 @@ def test_a_bad_model_stops_no_other_and_repros_are_kept(backend):
 
 def test_a_bug_in_one_check_stops_no_other(backend, monkeypatch):
     check = jobs.check
-    monkeypatch.setattr(jobs, "check", lambda model, **rest: 1 / 0 if model.stem == "faulty" else check(model, **rest))
+    monkeypatch.setattr(jobs, "check", lambda model, **rest: 1 / 0 if "faulty" in str(model) else check(model, **rest))
     report = swept()
     assert (verdicts(report)["faulty"], verdicts(report)["good"], report.exit_code) == ("undecided", "sound", 3)
     assert "ZeroDivisionError" in str(report)
@@ -236,7 +236,7 @@ def test_which_files_are_models():
         ("zoo --jobs 0", "at least one"),
         ("zoo --inputs missing.npz", "no file missing.npz"),
         ("zoo --inputs zoo/good.onnx", "not a kind of tensor file"),
-        ("zoo --expected empty", "holds no tensor files"),
+        ("zoo --expected empty", "holds no samples"),
         ("zoo --shape x=large", "'large' is not a shape"),
         ("zoo --scheduler=", "address is empty"),
         ("zoo --html report --markdown report", "the same place"),

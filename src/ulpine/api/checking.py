@@ -9,11 +9,22 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ulpine.api.arguments import allowed_kinds, backend_for, listed, progress_for, require_usable, sample_entries
+from ulpine.api.arguments import (
+    Requirements,
+    allowed_kinds,
+    backend_for,
+    floors_of,
+    listed,
+    progress_for,
+    require_usable,
+    sample_entries,
+    token_count,
+)
 from ulpine.api.targets import require_folder
 from ulpine.backends import Backend, default_specs
 from ulpine.errors import UsageError
 from ulpine.judge.options import Options, Progress
+from ulpine.judge.results import Floor
 from ulpine.paths import user_path
 from ulpine.report.summary import Report
 
@@ -37,6 +48,11 @@ def check(
     *,
     inputs: Given | None = None,
     samples: Iterable[Given] | str | os.PathLike[str] | None = None,
+    prompt: str | Iterable[str] | None = None,
+    tokens: int | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    preprocess: str | os.PathLike[str] | None = None,
+    require: Requirements | None = None,
     expected: Given | Sequence[Given] | None = None,
     shapes: Shapes | None = None,
     seed: int = 0,
@@ -56,7 +72,13 @@ def check(
             `torch.nn.Module` is exported, with `inputs` as its example, and held to its own outputs.
         on: a backend as `--on` takes it, a `Backend` (which stays open), or a list. By default, all that are installed.
         inputs: arrays by name or by position, or a tensor file. Inputs that are left out are made from `seed`.
-        samples: in place of `inputs`, a list of such sets, each of which is judged. A folder stands for its files.
+        samples: in place of `inputs`, a list of such sets, pictures or text files. A folder stands for its files.
+        prompt: text, or several, each of which is a sample.
+        tokens: how many to generate from each text, beside float64.
+        tokenizer: a tokenizer.json, its folder or its repository. By default, the one that lies with the model.
+        preprocess: likewise for pictures; or settings, such as "resize=256,crop=224,mean=0.5,std=0.5".
+        require: floors over all samples, such as {"top1": 0.99}, "cosine=0.999" or "snr=40". One that is not met
+            makes the exit code 1, and if all are met then `imprecise` does not.
         expected: outputs from elsewhere to compare with, in the same forms. With `samples`, a list or a folder: files
             pair with files by name, and anything else by position.
         shapes: shapes by input name, or sizes by axis name, for the inputs that are made. With no `inputs`, the axes
@@ -83,7 +105,19 @@ def check(
         show=tuple(listed(show)),
         progress=progress_for(progress),
     )
-    request = _Request(*sample_entries(inputs, samples, expected), shapes, gradients, options)
+    given, answers = sample_entries(inputs, samples, expected)
+    request = _Request(
+        given,
+        answers,
+        listed(prompt),
+        token_count(tokens),
+        tokenizer,
+        preprocess,
+        shapes,
+        gradients,
+        floors_of(require),
+        options,
+    )
     named = listed(on)
     entries = named or default_specs()
     with ExitStack() as opened:
@@ -107,8 +141,13 @@ class _Request:
 
     inputs: Sequence[Given]  # each a sample, or a folder of them
     expected: Sequence[Given]
+    prompts: Sequence[str]
+    tokens: int
+    tokenizer: str | os.PathLike[str] | None
+    preprocess: str | os.PathLike[str] | None
     shapes: Shapes | None
     gradients: bool
+    floors: tuple[Floor, ...]
     options: Options
 
 
@@ -116,10 +155,11 @@ def _prepare(
     model: ModelSource | Module, request: _Request, backends: Sequence[Backend]
 ) -> tuple[Course, tuple[str, ...]]:
     """The model with its samples, and notes for the report."""
+    from ulpine.graph.data.reader import Reader
     from ulpine.graph.load import load_model
     from ulpine.graph.samples import Sample, samples_of
     from ulpine.targets.dump import Dump
-    from ulpine.targets.onnx.course import Course
+    from ulpine.targets.onnx.course import Course, Extras
 
     request.options.progress("loading the model", 0, 0)
     notes: tuple[str, ...] = ()
@@ -127,16 +167,18 @@ def _prepare(
     if _is_module(model):
         from ulpine.api.modules import export
 
-        if request.expected or request.shapes or len(request.inputs) > 1:
+        if request.expected or request.shapes or request.prompts or len(request.inputs) > 1:
             raise UsageError("A module gives its own outputs, and its inputs their shapes; pass `inputs` alone.")
         graph, example, expected, notes = export(model, request.inputs[0] if request.inputs else None)
         samples, options = [Sample("", example, expected)], replace(options, expected_as_declared=True)
     else:
         graph = load_model(model)
-        samples = samples_of(request.inputs, request.expected)
+        samples = samples_of(request.inputs, request.expected, request.prompts)
+    reader = Reader(graph, model, request.preprocess, request.tokenizer)
     for dump in (backend for backend in backends if isinstance(backend, Dump)):
-        samples[0] = replace(samples[0], inputs=dump.inputs_for(graph, samples[0].inputs))
-    return Course(graph, samples, request.shapes, options, request.gradients), notes
+        samples[0] = replace(samples[0], inputs=dump.inputs_for(graph, reader.given(samples[0])), prompt=None)
+    extras = Extras(request.gradients, request.tokens, request.floors)
+    return Course(graph, samples, request.shapes, options, extras, reader), notes
 
 
 def _is_module(model: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,10 +17,21 @@ if TYPE_CHECKING:
     from ulpine.ops.record import Value
 
 
-def run_once(model: str, on: str, inputs: Path | None, shapes: Shapes, timeout: float | None) -> Execution:
+@dataclass(frozen=True)
+class Source:
+    """What the inputs come from."""
+
+    inputs: Path | None
+    prompt: str | None
+    shapes: Shapes
+    preprocess: str | None
+    tokenizer: str | None
+
+
+def run_once(model: str, on: str, source: Source, timeout: float | None) -> Execution:
     """Runs in a worker, so that a crash or a hang becomes a `BackendError`."""
     with closing(open_backend(on, timeout=timeout)) as backend:
-        graph, feed, phrases = _prepare(model, inputs, shapes)
+        graph, feed, phrases = _prepare(model, source)
         identity = backend.identity()
         run = backend.run(graph, feed)
     outputs = run.outputs[0]
@@ -29,18 +41,21 @@ def run_once(model: str, on: str, inputs: Path | None, shapes: Shapes, timeout: 
     return Execution(graph.name, on, identity, run.on_cpu, phrases, outputs)
 
 
-def profile_once(model: str, on: str, inputs: Path | None, shapes: Shapes) -> Execution:
+def profile_once(model: str, on: str, source: Source) -> Execution:
     """Runs in this process, where the engine's timestamps can be read."""
-    graph, feed, phrases = _prepare(model, inputs, shapes)
+    graph, feed, phrases = _prepare(model, source)
     program = open_program(on, graph)
     outputs = program.run(feed)  # first, so that compiling is over when the timing starts
     return Execution(graph.name, on, program.identity, program.on_cpu, phrases, outputs, program.profile(feed))
 
 
-def _prepare(model: str, inputs: Path | None, shapes: Shapes) -> tuple[Graph, dict[str, Value], tuple[str, ...]]:
-    from ulpine.graph.given import overridden
-    from ulpine.graph.inputs import make_feed
+def _prepare(model: str, source: Source) -> tuple[Graph, dict[str, Value], tuple[str, ...]]:
+    from ulpine.graph.data.reader import Reader
     from ulpine.graph.load import load_model
+    from ulpine.graph.samples import Sample
+    from ulpine.targets.onnx.loading import Loader
 
-    graph = overridden(load_model(model), inputs)
-    return graph, *make_feed(graph, inputs, shapes)
+    graph = load_model(model)
+    load = Loader(graph, Reader(graph, model, source.preprocess, source.tokenizer), source.shapes, seed=0)
+    made = load(Sample("", source.inputs, prompt=source.prompt)).made
+    return made.graph, dict(made.feed), made.phrases

@@ -39,6 +39,11 @@ class Session:
         self._graph = loading.result()
 
     @property
+    def graph(self) -> Graph:
+        """The model as Ulpine has read it."""
+        return self._graph
+
+    @property
     def inputs(self) -> tuple[Port, ...]:
         """The name, type and shape of each input."""
         return self._graph.inputs

@@ -22,6 +22,11 @@ from ulpine.paths import user_path
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @options.on("Such as onnxruntime, onnxruntime:webgpu, openvino:cpu,precision=f32, wgpu or numpy. ")
 @options.samples
+@options.prompt
+@options.tokens
+@options.require
+@options.preprocess
+@options.tokenizer
 @click.option(
     "--expected",
     metavar="PATH",
@@ -66,7 +71,7 @@ def check(
 
     MODEL is an ONNX file, hf://OWNER/REPO/PATH, or a folder of models to sweep.
 
-    Exits 0 if sound, 1 if wrong, imprecise or the model's fault, 2 on bad usage, and 3 if undecided.
+    Exits 0 if sound, 1 if wrong, imprecise, the model's fault or below --require, 2 on bad usage, and 3 if undecided.
     """
     if verbose:
         logging.basicConfig(format="%(message)s")

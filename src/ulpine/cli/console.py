@@ -69,9 +69,9 @@ def has_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def show(text: str | bytes) -> None:
+def show(text: str | bytes, *, end_line: bool = True) -> None:
     try:
-        click.echo(text, file=None if has_colour() or isinstance(text, bytes) else sys.stdout)
+        click.echo(text, file=None if has_colour() or isinstance(text, bytes) else sys.stdout, nl=end_line)
     except OSError as error:
         _abandon(sys.stdout)
         if error.errno not in _CLOSED_PIPE:  # `| head` has read enough, which must not change the exit code

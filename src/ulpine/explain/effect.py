@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ulpine.judge.results import Floor, Metric, SampleResult
+from ulpine.judge.results import Floor, Generation, Metric, SampleResult
 
 _MOST_NAMES = 4
 _LONGEST_NAME = 48
@@ -30,6 +30,21 @@ def effect_line(samples: Sequence[SampleResult], reference: str = "float64") -> 
     compared = [sample for sample in samples if sample.error is not None]
     parts = [_top1(compared), _broken(compared), _lowest_cosine(compared)]
     return f"Against {reference}, {'; '.join(filter(None, parts))}." if any(parts) else ""
+
+
+def text_line(generations: Sequence[Generation]) -> str:
+    """Such as "Against float64, the text differs from token 7 on (near tie)." """
+    differing = [one for one in generations if one.first_difference is not None]
+    causes = ", ".join(dict.fromkeys(one.cause for one in differing if one.cause))
+    if not generations:
+        return ""
+    if not differing:
+        words = f"all {sum(len(one.tokens) for one in generations):,} generated tokens are the same"
+    elif len(generations) == 1:
+        words = f"the text differs from token {(differing[0].first_difference or 0) + 1} on"
+    else:
+        words = f"the text differs for {len(differing):,} of {len(generations):,} prompts"
+    return f"Against {generations[0].reference}, {words}{f' ({causes})' if causes else ''}."
 
 
 def _top1(samples: Sequence[SampleResult]) -> str:
@@ -67,8 +82,10 @@ def _lowest_cosine(samples: Sequence[SampleResult]) -> str:
 
 def cosine_text(cosine: float) -> str:
     """With two digits past its nines, and rounded down."""
-    digits = min(max(4, 2 - math.floor(math.log10(max(1 - cosine, 1e-9))) - 1), 7)
-    return f"{math.floor(min(cosine, 1 - 1e-9) * 10**digits) / 10**digits:.{digits}f}"
+    if not -1 < cosine < 1:
+        return f"{cosine:g}"
+    digits = min(max(4, 1 - math.floor(math.log10(1 - cosine))), 7)
+    return f"{math.floor(cosine * 10**digits) / 10**digits:.{digits}f}"
 
 
 def short_name(name: str) -> str:

@@ -17,7 +17,7 @@ from ulpine.judge.results import Generation, SampleResult, Verdict
 
 # Logits. The reference then finds the other token at least nine tenths as likely as its own.
 _NEAR_TIE = -math.log(0.9)
-_JUMP = 4  # times the largest error of all earlier steps
+JUMP = 4  # times the largest error of all earlier steps
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Duet:
     sample: SampleResult  # over the logits of all steps, with both sides given the reference's tokens
     # By the index of the token that they yield, the feeds worth judging, each of the reference and of the other side:
     # the prompt, the first step, the first that differs, the one at which the error jumps most, and one that failed.
+    # If no step stands out, the last.
     feeds: dict[int, tuple[Tensors, Tensors]]
     failure: BackendError | None = None  # which ended the other side's text early
 
@@ -55,7 +56,8 @@ def generate_both(
             right = right.then(token)
             watch.pending = {index: (right.feed, mine.feed_after(token))}
             mine = mine.then(token)
-        watch.pending = {}
+        if watch.parting is not None or watch.jump:  # or else the last step stands in: it has the longest cache
+            watch.pending = {}
         if watch.parting is not None:
             index, _, own = watch.parting
             tokens = watch.tokens[:index]
@@ -83,7 +85,7 @@ class _Watch:
         self.pending: dict[int, tuple[Tensors, Tensors]] = {}
         self.parting: tuple[int, Step, Step] | None = None
         self._largest: dict[str, float] = {}
-        self._steepest: float = _JUMP
+        self._steepest: float = JUMP
 
     def see(self, right: Step, mine: Step) -> None:
         index, feeds = len(self.tokens), (right.feed, mine.feed)

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from ulpine.errors import NoReferenceError, UsageError
+from ulpine.explain.agreement import agreement, looks_like_scores
 from ulpine.graph.model import Graph
 from ulpine.judge.comparison import Tensors, pairs
 from ulpine.judge.results import OutputResult, TensorView
@@ -19,9 +20,9 @@ from ulpine.numerics.formats import Array, is_float
 from ulpine.ops import compute
 from ulpine.ops.node import Node
 
-_FEWEST_CLASSES = 10
+_SHOWN_CLASSES = 5
+_MOST_ITEMS = 100
 _FAR = 0.05  # of an output's range: a change that a user would notice
-_NOT_SCORES = ("embed", "pool", "hidden", "feat", "grad", "audio", "wave")
 
 
 def output_results(outputs: Tensors, exact: Tensors, expected: Tensors) -> Iterator[OutputResult]:
@@ -34,13 +35,12 @@ def output_results(outputs: Tensors, exact: Tensors, expected: Tensors) -> Itera
 def effect_of(results: Sequence[OutputResult], outputs: Tensors, exact: Tensors) -> str:
     """What has become of the user's answer, if it is another than float64 gives. Right kernels can do that too."""
     for result in results:
-        if result.top5 and result.name in exact:
-            mine, right = (np.argmax(x[result.name].astype(np.float64), -1) for x in (outputs, exact))
-            if changed := int(np.count_nonzero(mine != right)):
-                rows = (
-                    f" in {changed:,} of {mine.size:,} rows" if mine.size > 1 else f": {mine.item()} for {right.item()}"
-                )
-                return f"The top-1 of {result.name} differs from that of float64{rows}."
+        found = result.agreement
+        if found and found.kind == "scores" and found.first_change:
+            row, mine, right = found.first_change
+            rows = f" in {found.changed:,} of {found.rows:,} rows. In row {row:,}," if found.rows > 1 else ":"
+            old, new = ("none (NaN)" if index < 0 else index for index in (right, mine))
+            return f"The top-1 of {result.name} differs from that of float64{rows} it changed from {old} to {new}."
     far = [result for result in results if result.correlation is not None and _FAR < (result.max_rel or 0) < np.inf]
     if furthest := max(far, key=lambda result: result.max_rel or 0, default=None):
         share = f"up to {furthest.max_rel:.0%} of" if (furthest.max_rel or 0) < 1 else "more than"
@@ -54,9 +54,15 @@ def _output_result(name: str, got: Array, exact: Array | None, expected: Array |
     nan, infinite, finite = int(np.isnan(numbers).sum()), int(np.isinf(numbers).sum()), numbers[np.isfinite(numbers)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size and not is_text else (None, None)
     result = OutputResult(name, got.shape, got.dtype.name, low, high, nan, infinite, finite.size, None, None, None)
+    if nan + infinite and got.ndim > 1:
+        items = np.flatnonzero(~np.isfinite(numbers).reshape(len(numbers), -1).all(1))
+        result = replace(result, broken_items=tuple(items[:_MOST_ITEMS].tolist()) if len(items) < len(got) else ())
     if expected is not None and expected.shape == got.shape:
         result = replace(result, expected_max_abs=worst(distance(got, expected)))
-    if exact is None or exact.shape != got.shape:
+    if exact is None:
+        return result
+    result = replace(result, agreement=agreement(name, got, exact))
+    if exact.shape != got.shape:
         return result
     largest = worst(distance(got, exact))
     result = replace(result, max_abs=largest, max_rel=largest / (magnitude(exact) or 1.0))
@@ -64,11 +70,11 @@ def _output_result(name: str, got: Array, exact: Array | None, expected: Array |
         return result
     exact = exact.astype(np.float64)
     result = replace(result, correlation=_correlation(numbers, exact))
-    if nan or not _looks_like_scores(name, got):
+    if nan or not looks_like_scores(name, got) or got.shape[-1] < 2 * _SHOWN_CLASSES:
         return result
     mine, right = _top_five(numbers), _top_five(exact)
-    agreement = float((mine[:, :, None] == right[:, None, :]).any(1).mean())
-    return replace(result, top5=tuple(mine[0].tolist()), top5_exact=tuple(right[0].tolist()), top5_agreement=agreement)
+    shared = float((mine[:, :, None] == right[:, None, :]).any(1).mean())
+    return replace(result, top5=tuple(mine[0].tolist()), top5_exact=tuple(right[0].tolist()), top5_agreement=shared)
 
 
 def _correlation(got: Array, exact: Array) -> float | None:
@@ -83,17 +89,10 @@ def _top_five(scores: Array) -> Array:
     """Of each row, the first of equal scores first. Five passes cost less than a sort."""
     rest = np.fmax(scores.reshape(-1, scores.shape[-1]), np.finfo(np.float64).min)
     places = []
-    for _ in range(5):
+    for _ in range(_SHOWN_CLASSES):
         places.append(rest.argmax(1))
         rest[np.arange(len(rest)), places[-1]] = -np.inf
     return np.stack(places, 1)
-
-
-def _looks_like_scores(name: str, x: Array) -> bool:
-    if not x.ndim or not x.size or x.shape[-1] < _FEWEST_CLASSES:
-        return False
-    lower = name.lower()
-    return "logit" in lower or (x.ndim <= 2 and not any(word in lower for word in _NOT_SCORES))
 
 
 def summary(x: Array) -> str:

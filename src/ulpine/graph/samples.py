@@ -14,6 +14,7 @@ from ulpine.graph.given import Given, names_text
 from ulpine.graph.tensors import is_test_data_set
 from ulpine.paths import user_path
 
+_PICTURES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp")
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")  # what file managers leave in a folder of pictures
 
 
@@ -28,6 +29,18 @@ class Sample:
     def is_made(self) -> bool:
         return self.inputs is None and self.prompt is None
 
+    @property
+    def is_text(self) -> bool:
+        return self.prompt is not None or self._ending == ".txt"
+
+    @property
+    def is_picture(self) -> bool:
+        return self._ending in _PICTURES
+
+    @property
+    def _ending(self) -> str:
+        return self.inputs.suffix.lower() if isinstance(self.inputs, Path) else ""
+
 
 def samples_of(inputs: Sequence[Given], expected: Sequence[Given], prompts: Sequence[str] = ()) -> list[Sample]:
     """At least one. No file is read yet. Raises `UsageError` if an expected output belongs to no sample."""
@@ -36,7 +49,8 @@ def samples_of(inputs: Sequence[Given], expected: Sequence[Given], prompts: Sequ
     for prompt in prompts:
         if not isinstance(prompt, str) or not prompt:
             raise UsageError(f"A prompt is {prompt!r:.80}; give some text.")
-    samples += [Sample(prompt, None, prompt=prompt) for prompt in dict.fromkeys(prompts)]
+    taken = {sample.name for sample in samples}
+    samples += [Sample(repr(text) if text in taken else text, None, prompt=text) for text in dict.fromkeys(prompts)]
     samples = samples or [Sample("", None)]
     if not answers:
         return samples
@@ -87,11 +101,13 @@ def _in_folder(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]
 
 
 def _names(given: Sequence[Given]) -> list[str]:
+    """All differ, even if a file is given twice."""
     uses = Counter(entry.name for entry in given if isinstance(entry, Path))
-    return [
-        (entry.name if uses[entry.name] == 1 else str(entry)) if isinstance(entry, Path) else f"sample {index}"
-        for index, entry in enumerate(given)
-    ]
+    names: dict[str, None] = {}
+    for index, entry in enumerate(given):
+        name = (entry.name if uses[entry.name] == 1 else str(entry)) if isinstance(entry, Path) else f"sample {index}"
+        names[f"{name} (sample {index})" if name in names else name] = None
+    return list(names)
 
 
 def _by_name(given: Sequence[Path], answers: Sequence[Path]) -> dict[int, Path]:

@@ -158,6 +158,7 @@ class OutputResult:
     top5_agreement: float | None = None  # the share of the float64 top five that the backend has too, over all rows
     expected_max_abs: float | None = None  # against `--expected`
     agreement: Agreement | None = None
+    broken_items: tuple[int, ...] = ()  # where only some items of the batch hold NaN or infinity: the first 100
 
 
 @dataclass(frozen=True)
@@ -198,6 +199,8 @@ class Result:
     samples: tuple[SampleResult, ...] = ()
     floors: tuple[Floor, ...] = ()
     generations: tuple[Generation, ...] = ()
+    outputs_of: str = ""  # the sample that `inputs` and `outputs` are of
+    reference: str = "float64"  # what the outputs are set beside
 
     @property
     def judged(self) -> int:

@@ -10,7 +10,8 @@ from ulpine.judge.results import Finding, Result
 from ulpine.report import wording
 from ulpine.report.checkup_text import count_rows, summary
 from ulpine.report.page import counted, printable
-from ulpine.report.setting import identity_text
+from ulpine.report.samples import generation_fields, shown_generations
+from ulpine.report.setting import identity_text, input_lines
 
 if TYPE_CHECKING:
     from ulpine.report.checkup import Checkup
@@ -28,10 +29,13 @@ def render(results: Sequence[Result]) -> str:
         rows.append([_code(group[0].model), *(cells.get(backend, "-") for backend in backends)])
     blocks = [
         f"## Ulpine: {verdict}, {_code(subject) if len(results) == 1 else subject}",
-        *map(_code, wording.effects(results)),
+        *map(_code, [*wording.effects(results), *wording.floors(results)]),
         _table(["model", *map(_code, backends)], rows),
         "\n".join(dict.fromkeys(_ran_on(result) for result in results if result.identity)),
     ]
+    for result in results[:_MOST_COURSES]:
+        for generation in shown_generations(result):
+            blocks.append(f"Generated on {_code(result.backend)}:\n\n{_block([], generation_fields(generation))}")
     findings = wording.gravest_first(results)
     blocks += [_finding(*pair) for pair in findings[:_MOST_FINDINGS]]
     if rest := findings[_MOST_FINDINGS:]:
@@ -67,7 +71,7 @@ def _finding(finding: Finding, result: Result) -> str:
 
 
 def _course(result: Result) -> str:
-    block = _block([], wording.course_fields(result, result.seconds))
+    block = _block([], {"Inputs": input_lines(result.inputs), **wording.course_fields(result, result.seconds)})
     return f"What was checked of {_code(result.model)} on {_code(result.backend)}:\n\n{block}"
 
 

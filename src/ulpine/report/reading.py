@@ -6,7 +6,7 @@ import json
 from dataclasses import is_dataclass
 from functools import cache
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from ulpine.errors import UsageError
 from ulpine.judge.results import Result
@@ -49,7 +49,7 @@ def _restored(value: Any, kind: Any) -> Any:
         return kind(
             **{name: _restored(entries[name], own) for name, own in _fields_of(kind).items() if name in entries}
         )
-    if form is UnionType:  # always X | None
+    if form in (UnionType, Union):  # always X | None
         return None if value is None else _restored(value, parts[0])
     if form is tuple:  # always of one type
         return tuple(_restored(element, parts[0]) for element in _of_type(value, list))

@@ -36,5 +36,9 @@ def put_fields(page: Page, fields: Fields) -> None:
         page.field(label, texts, style="yellow" if label == "Warning" else "")
 
 
+def input_lines(phrases: Sequence[str]) -> Sequence[str]:
+    return first_few(phrases, _MOST_INPUTS)
+
+
 def put_inputs(page: Page, phrases: Sequence[str]) -> None:
-    page.field("Inputs", first_few(phrases, _MOST_INPUTS))
+    page.field("Inputs", input_lines(phrases))

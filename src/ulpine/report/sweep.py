@@ -27,8 +27,10 @@ class Sweep(Report):
         if nodes or any(result.views for result in self.results):
             return super().text(nodes=nodes, width=width, colour=colour)
         page = Page(width, colour)
-        page.say(": ".join(wording.headline(self.results)), style=STYLES[self.verdict])
+        page.say(": ".join(wording.headline(self.results)), style=STYLES[wording.tone(self.results)])
         self._put_table(page)
+        for line in wording.floors(self.results):
+            page.say(line, lead="  ")
         self._put_findings(page)
         page.gap()
         page.field("Ran on", dict.fromkeys(map(_ran_on, self.results)))
@@ -40,11 +42,11 @@ class Sweep(Report):
     def _put_table(self, page: Page) -> None:
         groups = shown = wording.by_model(self.results)
         if len(groups) > _MOST_MODELS:
-            troubled = [group for group in groups if _verdict_of(group) != "sound"]
-            shown = sorted(troubled, key=lambda group: PRECEDENCE.index(_verdict_of(group)))[:_MOST_MODELS]
+            troubled = [group for group in groups if wording.tone(group) != "sound"]
+            shown = sorted(troubled, key=lambda group: PRECEDENCE.index(wording.tone(group)))[:_MOST_MODELS]
         if shown:
             rows = [[group[0].model, *map(wording.verdict_text, group)] for group in shown]
-            page.table(["", *(result.backend for result in shown[0])], rows, [STYLES[_verdict_of(g)] for g in shown])
+            page.table(["", *(result.backend for result in shown[0])], rows, [STYLES[wording.tone(g)] for g in shown])
         if len(shown) < len(groups):
             rest = Counter(map(_verdict_of, groups)) - Counter(map(_verdict_of, shown))
             counts = ", ".join(f"{rest[verdict]:,} {verdict}" for verdict in PRECEDENCE if rest[verdict])

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ulpine.judge.results import PRECEDENCE, Finding, Result, gravest
+from ulpine.judge.results import PRECEDENCE, Finding, Result
 from ulpine.report import wording
 from ulpine.report.page import Page, abridged, counted, joined
+from ulpine.report.samples import is_troubled, put_generations, put_samples
 from ulpine.report.setting import Fields, identity_fields, put_fields, put_inputs
 from ulpine.report.tables import put_nodes, put_outputs, put_views
 
@@ -18,12 +19,16 @@ STYLES = {"sound": "green", "wrong": "red", "model-fault": "red", "imprecise": "
 def render(results: Sequence[Result], *, nodes: bool, width: int, colour: bool) -> str:
     page = Page(width, colour)
     groups = wording.by_model(results)
-    if len(groups) > 1 or (len(results) > 1 and any(result.findings for result in results)):
+    if len(groups) > 1 or (len(results) > 1 and any(map(_needs_a_block, results))):
         _put_overview(page, results)
     for group in groups:
         for index, block in enumerate(_blocks(group)):
             _put_head(page, block, with_inputs=index == 0)
+            for result in block:
+                put_generations(page, result)
             _put_findings(page, block[0])
+        for result in group:
+            put_samples(page, result)
         put_outputs(page, group)
         for result in group:
             put_views(page, result)
@@ -34,13 +39,17 @@ def render(results: Sequence[Result], *, nodes: bool, width: int, colour: bool) 
 
 def _blocks(results: Sequence[Result]) -> list[list[Result]]:
     """Each result with findings, the gravest first; then the sound ones together, so that they take little room."""
-    troubled = sorted((one for one in results if one.findings), key=lambda one: PRECEDENCE.index(one.verdict))
-    sound = [result for result in results if not result.findings]
+    troubled = sorted(filter(_needs_a_block, results), key=lambda one: PRECEDENCE.index(one.verdict))
+    sound = [result for result in results if not _needs_a_block(result)]
     return [[result] for result in troubled] + ([sound] if sound else [])
 
 
+def _needs_a_block(result: Result) -> bool:
+    return bool(result.findings) or wording.is_below_floor(result)
+
+
 def _put_overview(page: Page, results: Sequence[Result]) -> None:
-    page.say(": ".join(wording.headline(results)), style=STYLES[gravest(result.verdict for result in results)])
+    page.say(": ".join(wording.headline(results)), style=STYLES[wording.tone(results)])
     one_model = len({result.model for result in results}) == 1
     rows = [
         (
@@ -51,17 +60,24 @@ def _put_overview(page: Page, results: Sequence[Result]) -> None:
         )
         for result in results
     ]
-    page.table(("", "verdict", "nodes judged", "findings"), rows, [STYLES[result.verdict] for result in results])
+    page.table(
+        ("", "verdict", "nodes judged", "findings"), rows, [STYLES[wording.tone([result])] for result in results]
+    )
 
 
 def _put_head(page: Page, block: Sequence[Result], with_inputs: bool) -> None:
     first = block[0]
     title = f"{wording.verdict_text(first)}: {first.model} on {joined([result.backend for result in block])}"
     page.gap()
-    page.say(title, style=STYLES[first.verdict], wrap=False)
-    page.say(wording.meaning(block), lead="  ")
+    page.say(title, style=STYLES[wording.tone(block)], wrap=False)
+    is_calm = all(len(result.samples) > 1 or result.generations for result in block) and not any(
+        map(is_troubled, block)
+    )
     for effect in wording.effects(block):
-        page.say(effect, lead="  ", style=STYLES["imprecise"])
+        page.say(effect, lead="  ", style="" if is_calm else STYLES["imprecise"])
+    for floor in wording.floors(block):
+        page.say(floor, lead="  ", style=STYLES["wrong"] if wording.is_below_floor(first) else "")
+    page.say(wording.meaning(block), lead="  ")
     identities = _merged({result.backend: identity_fields(result.identity, result.on_cpu) for result in block})
     put_fields(page, identities)
     if with_inputs:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, Context
 
-from ulpine.judge.results import PRECEDENCE, Finding, Place, Result, gravest
+from ulpine.explain.effect import short_name
+from ulpine.judge.results import PRECEDENCE, Finding, Place, Result, Verdict, gravest
 from ulpine.report.page import abridged, counted, first_few
+from ulpine.report.samples import floor_text
 
 MEANINGS = {
-    "sound": "Every node and every output is within the rounding of its declared type.",
+    "sound": "The backend computes what the file says, to within rounding. The model's quality was not tested.",
     "wrong": "The backend gave results that no rounding explains.",
     "imprecise": "The backend computed with less precision than the model declares.",
     "model-fault": "The model or its data is to blame, not the backend.",
@@ -33,7 +35,9 @@ def headline(results: Sequence[Result]) -> tuple[str, str]:
     if len(results) == 1:
         return verdict_text(results[0]), subject(results[0])
     verdict = gravest(result.verdict for result in results)
-    return verdict, f"{sum(result.verdict == verdict for result in results)} of {len(results)} checks"
+    below = sum(map(is_below_floor, results))
+    checks = f"{sum(result.verdict == verdict for result in results)} of {len(results)} checks"
+    return verdict, f"{checks}; {below} below --require" if below else checks
 
 
 def meaning(results: Sequence[Result]) -> str:
@@ -49,11 +53,33 @@ def effects(results: Sequence[Result]) -> list[str]:
     return [result.effect if len(results) == 1 else f"{subject(result)}: {result.effect}" for result in told]
 
 
+def floors(results: Sequence[Result]) -> list[str]:
+    """What came of each `--require`, the unmet first."""
+    pairs = sorted(((floor, result) for result in results for floor in result.floors), key=lambda pair: pair[0].met)
+    return [
+        f"Required{'' if len(results) == 1 else f' of {subject(result)}'}: {floor_text(floor)}."
+        for floor, result in pairs[:_MOST_LINES]
+    ]
+
+
+def is_below_floor(result: Result) -> bool:
+    return not all(floor.met for floor in result.floors)
+
+
+def tone(results: Sequence[Result]) -> Verdict:
+    """The verdict whose colour they get. What is below a floor must not look like a pass."""
+    return "wrong" if any(map(is_below_floor, results)) else gravest(result.verdict for result in results)
+
+
 def subject(result: Result) -> str:
     return f"{result.model} on {result.backend}"
 
 
 def verdict_text(result: Result) -> str:
+    if is_below_floor(result) and result.verdict in ("sound", "imprecise"):
+        return f"{result.verdict} (--require not met)"
+    if result.floors and result.verdict == "imprecise" and not result.exit_code:
+        return f"{result.verdict} (--require met)"
     is_allowed = result.findings and all(finding.allowed for finding in result.findings)
     return f"{result.verdict} (allowed)" if is_allowed else result.verdict
 
@@ -83,11 +109,18 @@ def course_fields(result: Result, seconds: float) -> dict[str, list[str]]:
     return {
         "Coverage": coverage(result, seconds),
         "Sensitivity": [_sensitivity(result.sensitivity)],
-        "Tried": [abridged(result.tried, _MOST_TRIED, "; ")],
+        "Tried": [_tried(result.tried)],
         "Not tried": list(first_few(result.untried, _MOST_LINES)),
         "Repeats": [result.stability],
         "Notes": list(first_few(result.notes, _MOST_LINES)),
     }
+
+
+def _tried(phrases: Sequence[str]) -> str:
+    """The last may tell how many more had the cheap pass."""
+    if len(phrases) <= _MOST_TRIED + 1:
+        return "; ".join(phrases)
+    return f"{abridged(phrases[:-1], _MOST_TRIED - 1, '; ')}; {phrases[-1]}"
 
 
 def _sensitivity(share: float | None) -> str:
@@ -128,7 +161,7 @@ def finding_fields(finding: Finding) -> dict[str, list[str]]:
         "Source": [place.source for place in finding.places[:1]],
         "Module": [place.module for place in finding.places[:1]],
         "With" if finding.kind == "group" else "Also at": [_places(finding.places[1:])],
-        "Shows on": [finding.sample],
+        "Shows on": [short_name(finding.sample)],
         "Cause": cause_lines(finding),
         "Evidence": list(finding.evidence),
         "Workaround": [finding.workaround],

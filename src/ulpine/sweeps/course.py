@@ -12,7 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ulpine.api.arguments import allowed_kinds, listed, progress_for, require_usable, sample_entries
+from ulpine.api.arguments import (
+    allowed_kinds,
+    floors_of,
+    listed,
+    progress_for,
+    require_usable,
+    sample_entries,
+    token_count,
+)
 from ulpine.api.checking import check
 from ulpine.api.targets import require_folder
 from ulpine.backends.spec import parse
@@ -25,6 +33,7 @@ from ulpine.judge.results import Result
 from ulpine.paths import user_path
 from ulpine.report.sweep import Sweep
 from ulpine.sweeps.cluster import ClusterPool
+from ulpine.sweeps.companions import companion_files
 from ulpine.sweeps.jobs import Answer, Job, perform, reason, unchecked
 from ulpine.sweeps.ledger import Ledger, fingerprint
 from ulpine.sweeps.models import find_models
@@ -88,7 +97,15 @@ def _settled(options: Mapping[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in arguments.kwargs.items() if name not in _GIVEN_BY_JOB}
     require_usable(settings["seed"], settings["timeout"], settings["repeat"])
     allow, show = sorted(allowed_kinds(settings["allow"])), listed(settings["show"])
-    return settings | {"shapes": parsed_shapes(settings["shapes"] or {}), "allow": allow, "show": show}
+    return settings | {
+        "shapes": parsed_shapes(settings["shapes"] or {}),
+        "allow": allow,
+        "show": show,
+        "prompt": listed(settings["prompt"]),
+        "tokens": token_count(settings["tokens"]) or None,
+        "require": [f"{floor.metric}={floor.least}" for floor in floors_of(settings["require"])],
+        **{name: settings[name] and os.fspath(settings[name]) for name in ("tokenizer", "preprocess")},
+    }
 
 
 def _tensor_files(*arguments: Any) -> dict[str, Files]:
@@ -104,7 +121,8 @@ def _tensor_files(*arguments: Any) -> dict[str, Files]:
         for argument, role, path in (("samples", "input", sample.inputs), ("expected", "output", sample.expected)):
             if isinstance(path, Path):
                 files[f"{argument} {index}"] = Files.at(path)
-                read_tensors(path, role, ())  # a damaged one is bad usage, not a failure of every model
+                if role == "output" or not (sample.is_text or sample.is_picture):
+                    read_tensors(path, role, ())  # a damaged one is bad usage, not a failure of every model
     return files
 
 
@@ -168,8 +186,9 @@ class _Course:
     def _start(self, name: str, own_inputs: Path | None, shared: Mapping[str, Files]) -> None:
         try:
             files = {"model": Files.of_model(name), **shared}
-            if own_inputs and "samples 0" not in files:
+            if own_inputs and "samples 0" not in files and not self.options["prompt"]:
                 files["samples 0"] = Files.at(own_inputs)
+            files |= companion_files(name, files, self.options)
             stamps = _stamps(files)  # first, so that a change during the hashing shows
             digest = fingerprint(files, self.options, self.workers.machines) if self.ledger else ""
             subject = _Subject(name, files, stamps, digest, frozenset(self.workers.machines))

@@ -13,6 +13,7 @@ from ulpine.api.checking import check
 from ulpine.backends import Backend, Identity, open_backend
 from ulpine.errors import BackendError, UlpineError, UsageError
 from ulpine.judge.results import Finding, Result
+from ulpine.sweeps.companions import beside_model
 from ulpine.sweeps.parcels import Files, Parcel
 from ulpine.version import __version__
 
@@ -26,7 +27,7 @@ class Job:
 
     model: str  # as the report names it
     backend: str
-    files: Mapping[str, Files | Parcel]  # "model", and for each sample "samples N" and perhaps "expected N"
+    files: Mapping[str, Files | Parcel]  # "model", its companions, each "samples N" and perhaps "expected N"
     options: Mapping[str, Any]  # its other arguments
     wants_repros: bool
     keeps_backend: bool  # open, for the next job of the same process
@@ -67,7 +68,11 @@ def perform(job: Job) -> Answer:
             tensors = (
                 {"samples": samples, "expected": expected} if samples else {"expected": next(iter(expected), None)}
             )
-            result = _checked(job, model=paths["model"], out=out, **tensors)
+            if isinstance(job.files["model"], Files):  # by its name, which may be that of a repository
+                result = _checked(job, model=job.model, out=out, **tensors)
+            else:
+                here = replace(job, options=beside_model(paths, job.options))
+                result = _checked(here, model=paths["model"], out=out, **tensors)
         except Exception as error:
             words = reason(error).replace(str(paths.get("model", job.model)), job.model)
             return Answer(unchecked(job.model, job.backend, words))

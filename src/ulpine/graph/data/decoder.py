@@ -55,9 +55,8 @@ class TextModel:
             return {by_key[_key(name)]: name for name in past}
         return dict(zip(present, past, strict=True)) if len(past) == len(present) else {}
 
-    @cached_property
-    def logits(self) -> str:
-        """Raises `UsageError` unless the model is a decoder that can generate."""
+    def require_decoder(self) -> None:
+        """Raises `UsageError` unless the model can generate."""
         fed = self.feed([0] * (self.length or 1))
         if missing := [port.name for port in self.graph.inputs if port.name not in fed]:
             raise UsageError(f"Generating needs a decoder alone, and this model also takes {names_text(missing)}.")
@@ -65,12 +64,16 @@ class TextModel:
             raise UsageError(f"The model takes exactly {self.length} tokens; to generate, export it with open sizes.")
         if not self.carried and any(is_past(port.name) for port in self.graph.inputs):
             raise UsageError("The model's outputs do not give back its cache, so it cannot generate.")
-        ports = [p for p in self.graph.outputs if not is_present(p.name) and (p.dtype is None or is_float(p.dtype))]
-        named = [port for port in ports if "logit" in port.name.lower()]
-        others = [port for port in ports if not re.search("hidden|embed|pool", port.name.lower())]
-        if not named and not others:
+        if not self.logits:
             raise UsageError("The model has no logits to choose a token from; leave out --tokens.")
-        return (named or others)[0].name
+
+    @cached_property
+    def logits(self) -> str:
+        """The name of the output that scores the next token, if there is one."""
+        ports = [p for p in self.graph.outputs if not is_present(p.name) and (p.dtype is None or is_float(p.dtype))]
+        named = [port.name for port in ports if "logit" in port.name.lower()]
+        others = [port.name for port in ports if not re.search("hidden|embed|pool", port.name.lower())]
+        return next(iter(named or others), "")
 
     def feed(
         self, ids: Sequence[int], cache: Mapping[str, Value] | None = None, past: int = 0, padding: int = 0

@@ -56,6 +56,7 @@ class Side:
     run: Callable[[Tensors], Tensors]
 
     def start(self, prompt: Sequence[int]) -> Step:
+        self.model.require_decoder()
         feed = self.model.feed(prompt)
         return Step(self, tuple(prompt), feed, self.run(feed))
 

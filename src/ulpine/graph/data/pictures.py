@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,7 +72,7 @@ def picture_inputs(path: Path, target: PictureInput, steps: Preprocessing) -> di
 def _read(path: Path, story: list[str]) -> Image.Image:
     require_file(path)
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as picture:
+        with Image.open(path, formats=_FORMATS) as picture:
             story += ["turned upright"] * (picture.getexif().get(_ORIENTATION, 1) in range(2, 9))
             return ImageOps.exif_transpose(picture)
     except MemoryError:

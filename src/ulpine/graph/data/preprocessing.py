@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ulpine.errors import UsageError
@@ -15,6 +17,8 @@ from ulpine.graph.files import first_line
 from ulpine.paths import user_path
 
 FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # in the order of Pillow's numbers
+_FILES = ("preprocessor_config.json", "processor_config.json", "config.json")
+_SIGNS = {"image_mean", "do_resize", "do_rescale", "image_processor_type"}  # of a file on pictures, and not on sound
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _WARPED_FROM = 384  # ConvNeXt's processor crops only below this size
 _FOLLOWED = {"resize", "center_crop", "rescale", "normalize", "convert_rgb", "flip_channel_order", "flip_channels"}
@@ -51,10 +55,12 @@ class Preprocessing:
 def preprocessing_for(companions: Companions, option: str | None, side: int) -> Preprocessing:
     """`side` is the size to assume if nothing gives one."""
     try:
-        if option is not None:
-            return _of_option(option)
-        assumed = Preprocessing("ImageNet's usual steps (assumed; see --preprocess)", (side * 8 // 7,), 0, (side, side))
-        return _published(companions) or replace(assumed, mean=_IMAGENET[0], std=_IMAGENET[1])
+        if option is not None and are_settings(option):
+            return _of_settings(option)
+        for path in preprocessing_files(companions, option).values():
+            return _of_path(path)
+        origin = "ImageNet's usual steps (assumed; see --preprocess)"
+        return Preprocessing(origin, (side * 8 // 7,), 0, (side, side), mean=_IMAGENET[0], std=_IMAGENET[1])
     except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
         raise UsageError(
             f"The preprocessing of {option or 'the model'} is not understood ({first_line(error)}); "
@@ -62,31 +68,46 @@ def preprocessing_for(companions: Companions, option: str | None, side: int) -> 
         ) from error
 
 
-def _of_option(option: str) -> Preprocessing:
-    is_remote = option.startswith(hub.SCHEME)
-    if not is_remote and "=" in option and not user_path(option).exists():
-        return _of_settings(option)
-    if (is_remote and not option.endswith(".json")) or user_path(option).is_dir():
-        found = _published(Companions.at(option))
+def are_settings(option: str) -> bool:
+    """As against a place."""
+    return "=" in option and not option.startswith(hub.SCHEME) and not os.path.lexists(user_path(option))
+
+
+def preprocessing_files(companions: Companions, option: str | None) -> dict[str, Path]:
+    """The file that tells the steps, if there is one, by the name under which it would lie beside a model."""
+    paths: Iterator[Path]
+    if option is None:
+        paths = filter(None, map(companions.find, _FILES))
+    elif are_settings(option):
+        return {}
+    elif option.startswith(hub.SCHEME) and option.endswith(".json"):
+        paths = iter([hub.download(option)])
+    elif option.startswith(hub.SCHEME) or user_path(option).is_dir():
+        paths = filter(None, map(Companions.at(option).find, _FILES))
     else:
-        path = hub.download(option) if is_remote else user_path(option)
-        found = _of_file(path.name, read_settings(path))
-    if found is None:
+        paths = iter([user_path(option)])
+    for path in paths:
+        if _picture_settings(path):
+            return {path.name if path.name in _FILES else _FILES[0]: path}
+    if option is not None:
         raise UsageError(f"{option} says nothing on pictures; name a preprocessor_config.json, or timm's config.json.")
-    return found
+    return {}
 
 
-def _published(companions: Companions) -> Preprocessing | None:
-    names = ("preprocessor_config.json", "processor_config.json", "config.json")
-    return next(filter(None, (_of_file(name, companions.settings(name)) for name in names)), None)
-
-
-def _of_file(name: str, settings: Mapping[str, Any]) -> Preprocessing | None:
+def _picture_settings(path: Path) -> Mapping[str, Any]:
+    settings = read_settings(path)
     settings = settings.get("pretrained_cfg") or settings.get("image_processor") or settings
-    if "input_size" in settings and "mean" in settings:
-        return _of_timm(name, settings)
-    is_for_pictures = settings.keys() & {"image_mean", "do_resize", "do_rescale", "image_processor_type"}
-    return _of_transformers(name, settings) if is_for_pictures else None
+    is_for_pictures = isinstance(settings, dict) and (_is_timm(settings) or settings.keys() & _SIGNS)
+    return settings if is_for_pictures else {}
+
+
+def _is_timm(settings: Mapping[str, Any]) -> bool:
+    return "input_size" in settings and "mean" in settings
+
+
+def _of_path(path: Path) -> Preprocessing:
+    settings = _picture_settings(path)
+    return (_of_timm if _is_timm(settings) else _of_transformers)(path.name, settings)
 
 
 def _of_timm(name: str, settings: Mapping[str, Any]) -> Preprocessing:

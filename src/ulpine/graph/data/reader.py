@@ -19,8 +19,6 @@ from ulpine.graph.samples import Sample
 if TYPE_CHECKING:
     from ulpine.graph.data.pictures import PictureInput
 
-PICTURES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp")
-
 
 class Reader:
     """Looks for the model's tokenizer or preprocessing only once a sample needs it. Raises `UsageError`."""
@@ -43,7 +41,7 @@ class Reader:
 
     def prompt_of(self, sample: Sample) -> str | None:
         """The sample's text, if it is a prompt or a text file."""
-        if isinstance(sample.inputs, Path) and sample.inputs.suffix.lower() == ".txt":
+        if isinstance(sample.inputs, Path) and sample.is_text:
             if not (text := read_text(sample.inputs).rstrip("\n")):
                 raise UsageError(f"{sample.inputs} holds no text; fill or remove it.")
             return text
@@ -57,7 +55,7 @@ class Reader:
             story = (*tokens.story, *[f"padded from {len(tokens.ids)}"] * (len(tokens.ids) < (model.length or 0)))
             feed = model.feed(tokens.ids, padding=self.tokenizer.padding)
             return {key: Fitted(value, story if key == name else ("to suit the text",)) for key, value in feed.items()}
-        if isinstance(sample.inputs, Path) and sample.inputs.suffix.lower() in PICTURES:
+        if isinstance(sample.inputs, Path) and sample.is_picture:
             from ulpine.graph.data.pictures import picture_inputs
 
             return picture_inputs(sample.inputs, *self._for_pictures)

@@ -110,6 +110,16 @@ class Tokenizer:
         return self._template(messages=[{"role": "user", "content": text}], add_generation_prompt=True)
 
 
+def tokenizer_files(companions: Companions, option: str | None) -> dict[str, Path]:
+    """All that text may need, by the names under which they would lie beside a model."""
+    path, beside = _located(companions, option)
+    found = {
+        name: beside.find(name) for name in ("tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+    }
+    found |= {name: companions.find(name) for name in ("genai_config.json", "config.json")}
+    return {"tokenizer.json": path} | {name: file for name, file in found.items() if file}
+
+
 def _located(companions: Companions, option: str | None) -> tuple[Path, Companions]:
     if option is not None and option.endswith(".json"):
         if option.startswith(hub.SCHEME):

@@ -11,11 +11,12 @@ import jinja2
 from markupsafe import Markup
 
 from ulpine.checkup.faults import distinct_faults
-from ulpine.report import checkup_text, setting, tables, wording
+from ulpine.report import checkup_text, samples, setting, tables, wording
 from ulpine.report.html.depth import depth_chart
 from ulpine.report.html.figures import heat_map, neighbourhood
 from ulpine.report.html.grid import case_grids, failing_cases, search_terms
 from ulpine.report.html.nodes import shown_nodes
+from ulpine.report.html.series import samples_chart, tokens_chart
 from ulpine.report.page import counted, printable, tensor_text
 from ulpine.version import __version__
 
@@ -62,9 +63,12 @@ def _environment() -> jinja2.Environment:
         "version": __version__,
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        **{module.__name__.rpartition(".")[2]: module for module in (checkup_text, setting, tables, wording)},
+        **{module.__name__.rpartition(".")[2]: module for module in (checkup_text, samples, setting, tables, wording)},
         **{helper.__name__: helper for helper in (counted, tensor_text, depth_chart, heat_map, neighbourhood)},
-        **{helper.__name__: helper for helper in (shown_nodes, failing_cases, search_terms)},
+        **{
+            helper.__name__: helper
+            for helper in (shown_nodes, failing_cases, search_terms, samples_chart, tokens_chart)
+        },
     }
     return environment
 

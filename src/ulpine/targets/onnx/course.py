@@ -3,66 +3,78 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from ulpine.backends.protocol import Backend
 from ulpine.errors import UsageError
+from ulpine.explain.effect import effect_line, settled, short_name, text_line
 from ulpine.graph.backward import backward_pass
 from ulpine.graph.branches import Turn
 from ulpine.graph.cut import Subgraph
-from ulpine.graph.given import fit_expected, names_text, overridden
-from ulpine.graph.inputs import Made, make, resized
+from ulpine.graph.data.reader import Reader
+from ulpine.graph.given import names_text
+from ulpine.graph.inputs import Made, resized
 from ulpine.graph.model import Graph
 from ulpine.graph.samples import Sample
 from ulpine.graph.sizes import Shapes
 from ulpine.graph.trials.branches import branch_trials, turns_of, untaken, words_for
 from ulpine.graph.trials.edges import edge_trials
 from ulpine.graph.trials.empties import filling_trials, idle
-from ulpine.graph.trials.sizes import other_size, size_trials
+from ulpine.graph.trials.sizes import size_trials
 from ulpine.graph.trials.trial import Gap, Trial
 from ulpine.judge.options import Options
-from ulpine.judge.results import Finding, Result
-from ulpine.ops.record import Value
+from ulpine.judge.results import Finding, Floor, Result
 from ulpine.targets.onnx.feeding import Feeding, is_dump
+from ulpine.targets.onnx.generating import judge_generation
+from ulpine.targets.onnx.loading import Loaded, Loader
+from ulpine.targets.onnx.sampling import ONE_RUN, Sampling
 from ulpine.targets.onnx.tally import Tally
 
 _MADE_INPUTS = "The inputs were made here. If the expected outputs come from others, give those with --inputs."
-_ONE_RUN = "a dump holds the tensors of one run"
 _MOST_WORDS = 16
 
 
 @dataclass(frozen=True)
-class _Loaded:
-    sample: Sample
-    made: Made
-    expected: Mapping[str, Value]
+class Extras:
+    """What may be asked beyond a verdict on each sample."""
 
-    @cached_property
-    def other_size(self) -> Mapping[str, Value] | None:
-        return other_size(self.made, self.made.recipe.seed)
+    gradients: bool = False
+    tokens: int = 0  # to generate from each text
+    floors: tuple[Floor, ...] = ()
 
 
 class Course:
     """One model with its samples, ready to be judged on any backend."""
 
     def __init__(
-        self, graph: Graph, samples: Sequence[Sample], shapes: Shapes | None, options: Options, gradients: bool = False
+        self,
+        graph: Graph,
+        samples: Sequence[Sample],
+        shapes: Shapes | None,
+        options: Options,
+        extras: Extras | None = None,
+        reader: Reader | None = None,
     ) -> None:
         """Raises `UsageError` unless some sample suits the model. The first that does is the main one."""
-        self._graph, self._samples, self._shapes = graph, samples, shapes
-        self._options, self._gradients = options, gradients
-        errors = []
+        self._samples, self._options, self._extras = samples, options, extras or Extras()
+        self._gradients = self._extras.gradients
+        self._load = Loader(graph, reader or Reader(graph), shapes, options.seed)
+        if self._extras.tokens:
+            if not all(sample.is_text for sample in samples):
+                raise UsageError("--tokens generates from text; give it --prompt or .txt files, and no other samples.")
+            self._load.reader.text_model.require_decoder()
+        errors: list[UsageError] = []
         for sample in samples:
             try:
                 self._main = self._load(sample)
                 break
             except UsageError as error:
-                errors.append(error)
+                errors = errors or [error]
         else:
             raise errors[0]
-        if gradients:
+        if self._gradients:
             backward_pass(Subgraph(self.main.graph, self.main.feed), options.seed)
 
     @property
@@ -77,10 +89,18 @@ class Course:
         # Where the main feed did not run, Ulpine's own would only fail again.
         working = [tally for tally in tallies if tally.result.judged and not _refusal(tally.result)]
         running = [tally for tally in working if not is_dump(tally.backend)]
-        for sample in self._samples:
-            if sample is not self._main.sample:
-                self._add_sample(tallies, sample)
-        if running and self._main.sample.inputs is None:
+        started, seconds = time.perf_counter(), sum(tally.result.seconds for tally in tallies)
+        # The cheap pass sees neither gradients nor dense and edge values.
+        judges_all = self._gradients or self._options.thorough or bool(self._extras.tokens)
+        Sampling(self._samples, self._main, self._load, self._add_sample, self._options.progress, judges_all).run(
+            tallies
+        )
+        for tally in tallies if self._extras.tokens else ():
+            self._generate(tally)
+        unclaimed = time.perf_counter() - started - sum(tally.result.seconds for tally in tallies) + seconds
+        for tally in tallies:
+            tally.result = replace(tally.result, seconds=tally.result.seconds + unclaimed / len(tallies))
+        if running and self._main.sample.is_made:
             for trials in size_trials(self.main, self._options.thorough):
                 self._try(running, trials)
         if running and self._options.thorough:
@@ -89,17 +109,30 @@ class Course:
         for tally in working:
             self._try_branches(tally)
             self._try_idle_nodes(tally)
-        return [tally.total() for tally in tallies]
+        return [self._with_effect(tally) for tally in tallies]
 
-    def _load(self, sample: Sample) -> _Loaded:
-        graph = overridden(self._graph, sample.inputs)
-        made = make(graph, sample.inputs, self._shapes, self._options.seed)
-        return _Loaded(sample, made, {} if sample.expected is None else fit_expected(graph, sample.expected))
+    def _with_effect(self, tally: Tally) -> Result:
+        """For one tensor, the judge tells of the effect only if it is large."""
+        result, main = tally.total(), self._main.sample
+        samples = tuple(tally.samples[sample.name] for sample in self._samples)
+        effect = effect_line(samples) if len(samples) > 1 or main.is_text or main.is_picture else ""
+        floors = settled(self._extras.floors, samples)
+        return replace(
+            result, samples=samples, floors=floors, effect=text_line(result.generations) or effect or result.effect
+        )
+
+    def _generate(self, tally: Tally) -> None:
+        for sample in self._samples:
+            if is_dump(tally.backend):
+                tally.leave_out(sample.name, ONE_RUN)
+            else:
+                tokens, progress = self._extras.tokens, self._options.progress
+                judge_generation(tally, sample, tokens, self._load, self._add_sample, progress)
 
     def _start(self, backend: Backend) -> Tally:
         loaded, main = self._main, self.main
         result = Feeding(backend, main, self._options, self._gradients, loaded.other_size, loaded.expected).judge()
-        notes = [_MADE_INPUTS] if loaded.expected and main.graph.inputs and loaded.sample.inputs is None else []
+        notes = [_MADE_INPUTS] if loaded.expected and main.graph.inputs and loaded.sample.is_made else []
         if result.identity and main.sizes and _refusal(result) and (misfit := main.misfit):
             # `make` has looked for other sizes already if shape inference foresaw this.
             if not main.survey.misfits and (made := resized(main)):
@@ -111,36 +144,29 @@ class Course:
                 f"Give the right ones in place of these: {request}"
             )
         result = self._on_sample(replace(result, notes=(*result.notes, *notes)), loaded)
-        return Tally(backend, result, turns_of(main))
+        return Tally.starting(backend, loaded.sample.name, result, turns_of(main))
 
-    def _add_sample(self, tallies: Sequence[Tally], sample: Sample) -> None:
-        try:
-            loaded = self._load(sample)
-        except UsageError as error:
-            for tally in tallies:
-                tally.leave_out(sample.name, str(error))
-            return
-        for tally in tallies:
-            if is_dump(tally.backend) or tally.result.identity is None:
-                tally.leave_out(sample.name, _ONE_RUN if is_dump(tally.backend) else "the backend did not start")
-                continue
-            options = self._options_for(tally, sample.name)
-            feeding = Feeding(tally.backend, loaded.made, options, self._gradients, expected=loaded.expected)
-            result = feeding.judge()
-            findings = feeding.with_repros(result.findings, tally.new_in(result), self._options.out)
-            tally.add_sample(self._on_sample(replace(result, findings=tuple(findings)), loaded))
-            tally.taken |= turns_of(loaded.made)
+    def _add_sample(self, tally: Tally, loaded: Loaded, step: str = "") -> Result:
+        options = self._options_for(tally, step or short_name(loaded.sample.name))
+        feeding = Feeding(tally.backend, loaded.made, options, self._gradients, expected=loaded.expected)
+        result = feeding.judge()
+        findings = feeding.with_repros(result.findings, tally.new_in(result), self._options.out)
+        result = self._on_sample(replace(result, findings=tuple(findings)), loaded, step)
+        tally.add_sample(loaded.sample.name, result)
+        tally.taken |= turns_of(loaded.made)
+        return result
 
-    def _on_sample(self, result: Result, loaded: _Loaded) -> Result:
+    def _on_sample(self, result: Result, loaded: Loaded, step: str = "") -> Result:
         result = replace(result, inputs=loaded.made.phrases)
-        if len(self._samples) == 1:
+        if len(self._samples) == 1 and not self._extras.tokens:
             return result
-        name = loaded.sample.name
+        name, where = loaded.sample.name, (f"It shows in {step}.",) if step else ()
         is_unpaired = loaded.sample.expected is None and any(other.expected is not None for other in self._samples)
+        words = step or short_name(name) + " (no expected outputs)" * is_unpaired
         return replace(
             result,
-            findings=tuple(replace(finding, sample=name) for finding in result.findings),
-            tried=(f"{name} (no expected outputs)" if is_unpaired else name, *result.tried),
+            findings=tuple(replace(one, sample=name, evidence=(*one.evidence, *where)) for one in result.findings),
+            tried=(words, *result.tried),
         )
 
     def _try_branches(self, tally: Tally) -> None:
@@ -148,7 +174,7 @@ class Course:
         while way := untaken(self.main, tally.taken, given_up):
             given_up.add(way[-1])
             if is_dump(tally.backend):
-                tally.untried(f"{words_for(way[-1])}: {_ONE_RUN}")
+                tally.untried(f"{words_for(way[-1])}: {ONE_RUN}")
             elif self._try([tally], branch_trials(self.main, way, self._options.thorough)):
                 tally.taken.update(way)
 

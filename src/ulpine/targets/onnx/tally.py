@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ulpine.backends.protocol import Backend
+from ulpine.explain.agreement import sample_result
 from ulpine.graph.branches import Turn
-from ulpine.judge.results import PRECEDENCE, Finding, Result
+from ulpine.judge.results import PRECEDENCE, Finding, Result, SampleResult, gravest
 from ulpine.targets.onnx.merging import merged, repeat_of
 
 _MOST_NAMES = 8
@@ -18,7 +19,13 @@ class Tally:
     backend: Backend
     result: Result
     taken: set[Turn]  # the branches on which it was judged
+    samples: dict[str, SampleResult]  # by name
     _sightings: list[Finding] = field(default_factory=list)  # on the user's further samples, repeats included
+    _left_out: dict[str, list[str]] = field(default_factory=dict)  # by the reason, the names of samples
+
+    @classmethod
+    def starting(cls, backend: Backend, sample: str, result: Result, taken: set[Turn]) -> Tally:
+        return cls(backend, replace(result, outputs_of=sample), taken, {sample: _sample_result(sample, result)})
 
     def new_in(self, result: Result) -> list[Finding]:
         return [finding for finding in result.findings if repeat_of(finding, self.result.findings) is None]
@@ -29,6 +36,11 @@ class Tally:
     def untried(self, words: str) -> None:
         self.result = replace(self.result, untried=tuple(dict.fromkeys((*self.result.untried, words))))
 
+    def coarsen(self, sensitivity: float) -> None:
+        """Some of what was tried could have hidden a fault of this size."""
+        share = max(float(f"{min(sensitivity, 1):.1e}"), self.result.sensitivity or 0.0)
+        self.result = replace(self.result, sensitivity=share)
+
     def charge(self, result: Result) -> None:
         """Counts the cost of a trial, whether or not its result is kept."""
         own = self.result
@@ -36,20 +48,26 @@ class Tally:
             own, seconds=own.seconds + result.seconds, backend_runs=own.backend_runs + result.backend_runs
         )
 
-    def add_sample(self, result: Result) -> None:
+    def add_sample(self, sample: str, result: Result) -> None:
         """The outputs that the report shows are those of the first sample with the gravest verdict."""
+        self.samples[sample] = _sample_result(sample, result)
         self._sightings += result.findings
         is_graver = PRECEDENCE.index(result.verdict) < PRECEDENCE.index(self.result.verdict)
         self.result = merged(self.result, result)
         if is_graver and result.outputs:
-            self.result = replace(self.result, inputs=result.inputs, outputs=result.outputs)
-        if result.effect and not self.result.effect:
-            self.result = replace(self.result, effect=f"On {', '.join(result.tried[:1])}: {result.effect}")
+            self.result = replace(self.result, inputs=result.inputs, outputs=result.outputs, outputs_of=sample)
+
+    def add_finding(self, finding: Finding) -> None:
+        """One on a sample that has been added."""
+        known = self.samples[finding.sample]
+        self.samples[finding.sample] = replace(known, verdict=gravest([known.verdict or "sound", finding.verdict]))
+        self._sightings.append(finding)
+        self.result = merged(self.result, Result("", "", None, (finding,), ()))
 
     def leave_out(self, sample: str, reason: str) -> None:
         """The user asked for it, so the result is no pass."""
-        self.add_sample(Result("", "", None, (Finding("undecided", "unchecked", (), reason, sample=sample),), ()))
-        self.untried(f"{sample}: {reason}")
+        self.samples[sample] = SampleResult(sample, verdict="undecided")
+        self._left_out.setdefault(reason, []).append(sample)
 
     def add_trial(self, result: Result, counted: Sequence[Finding]) -> None:
         """Of a trial's findings only those `counted` are kept, and a node keeps its result where the others lie."""
@@ -69,9 +87,20 @@ class Tally:
         findings = list(self.result.findings)
         positions = [(repeat_of(sighting, findings), sighting.sample) for sighting in self._sightings]
         for index, finding in enumerate(findings):
-            others = [*dict.fromkeys(name for at, name in positions if at == index and name != finding.sample)]
-            if others:
-                more = f" and {len(others) - _MOST_NAMES} more" if len(others) > _MOST_NAMES else ""
-                sentence = f"The same on {', '.join(others[:_MOST_NAMES])}{more}."
-                findings[index] = replace(finding, evidence=(*finding.evidence, sentence))
-        return replace(self.result, findings=tuple(findings))
+            others = [name for at, name in positions if at == index and name != finding.sample]
+            findings[index] = replace(finding, evidence=(*finding.evidence, *_same_on(others)))
+        for reason, (name, *others) in self._left_out.items():
+            findings.append(Finding("undecided", "unchecked", (), reason, _same_on(others), sample=name))
+        untried = (f"{name}: {reason}" for reason, names in self._left_out.items() for name in names)
+        return replace(self.result, findings=tuple(findings), untried=(*untried, *self.result.untried))
+
+
+def _same_on(samples: Sequence[str]) -> tuple[str, ...]:
+    names = list(dict.fromkeys(samples))
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return (f"The same on {', '.join(names[:_MOST_NAMES])}{more}.",) if names else ()
+
+
+def _sample_result(sample: str, result: Result) -> SampleResult:
+    figures = sample_result(sample, (output.agreement for output in result.outputs if output.agreement))
+    return replace(figures, verdict=result.verdict)

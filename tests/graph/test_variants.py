@@ -32,3 +32,9 @@ def test_constant_floats_change_too(value):
 def test_a_feed_without_data_has_no_other_values():
     model = graph("g (int64[2] shape) => (y) { y = ConstantOfShape(shape) }")
     assert other_values(model, {"shape": np.int64([2, 3])}, 0) is None
+
+
+@pytest.mark.parametrize("value", [np.int64([5]), np.int64([0]), np.ones((1, 8), np.int64), np.ones((1, 8), bool)])
+def test_a_time_step_and_a_mask_without_padding_change_too(value):
+    model = graph("g (x) => (y) { y = Cast<to=1>(x) }")
+    assert not np.array_equal(other_values(model, {"x": value}, 0)["x"], value)

@@ -17,9 +17,11 @@ from tests.support import backends
 from tests.support.backends import Stepped, dropping, faulty, named
 from tests.support.graphs import graph, model, normal
 from tests.support.judging import blamed, convnet
+from ulpine.backends.protocol import Run
 from ulpine.graph.cut import expose
 from ulpine.graph.evaluate import declared_step
 from ulpine.graph.proto import to_proto
+from ulpine.numerics.formats import BFLOAT16, FLOAT16
 
 HEALTHY = Stepped(lambda call, _: declared_step(call))
 FEED = {"x": normal(1, 3, 14, 14)}
@@ -181,3 +183,66 @@ def test_an_output_under_another_name_is_no_pass(tmp_path):
     assert check_dump(tmp_path, convnet(), {"c1": tensors["c1"], "y:0": tensors["y"]}, FEED).verdict == "undecided"
     with pytest.raises(ulpine.UsageError, match="not a tensor of numbers"):
         check_dump(tmp_path, convnet(), {"c1": tensors["c1"].view("V4")}, FEED)
+
+
+class Saving:
+    """A float32 device whose tensors are rounded only as they are written."""
+
+    def __init__(self, format):
+        self.format = format
+
+    def run(self, graph, feed):
+        tensors = HEALTHY.run(graph, feed).outputs[0]
+        return Run([{name: self.format.round(x) if x.dtype == np.float32 else x for name, x in tensors.items()}])
+
+
+@pytest.mark.parametrize("keep", [None, {"m", "y"}])
+@pytest.mark.parametrize("format", [BFLOAT16, FLOAT16], ids=lambda format: format.name)
+@pytest.mark.parametrize("last", ["y = QuantizeLinear(t, scale)", "v, y = TopK(t, k)", "y = Cast<to=7>(u)"])
+def test_a_step_behind_a_tensor_that_was_saved_in_16_bits_is_not_accused(tmp_path, last, format, keep):
+    text = f"g (float[9,16] x) => (y) {{ m = MatMul(x, w)\n t = Sigmoid(m)\n u = Div(t, scale)\n {last} }}"
+    net = graph(text, w=normal(16, 300) / 4, scale=np.float32(1 / 200), k=np.int64([100]))
+    result = checked(tmp_path, Saving(format), keep, net, {"x": normal(9, 16, seed=1)}, allow=format.name)
+    assert blamed(result) == []
+    assert keep or result.exit_code == 0
+
+
+@pytest.mark.parametrize(("factor", "guilty"), [(1, []), (0, [["h"]]), (-1, [["h"]])])
+def test_the_last_step_of_an_lstm_in_bf16_is_judged(tmp_path, factor, guilty):
+    def edit(y):
+        y[-1] *= factor
+
+    text = "g (float[30,2,6] x) => (y) { h = LSTM<hidden_size=8>(x, w, r)\n y = MatMul(h, v) }"
+    net = graph(text, w=normal(1, 32, 6) * 0.4, r=normal(1, 32, 8, seed=1) * 0.4, v=normal(8, 5))
+    device = faulty(named("h"), backends.editing(edit), STEPS["bf16"])
+    result = checked(tmp_path, device, None, net, {"x": normal(30, 2, 6, seed=2)}, allow="bf16")
+    assert (blamed(result), result.exit_code) == (guilty, int(factor != 1))
+    assert "is ignored" not in result.findings[0].cause
+
+
+def test_a_saturated_output_proves_nothing_of_the_nodes_before_it(tmp_path):
+    text = "g (float[1,16] x) => (y) { m = MatMul(x, w)\n z = Add(m, b)\n y = Sigmoid(z) }"
+    net, feed = graph(text, w=normal(16, 4) / 4, b=np.float32([30] * 4)), {"x": normal(1, 16, seed=1)}
+    assert checked(tmp_path, HEALTHY, {"y"}, net, feed).verdict == "undecided"
+
+
+def test_a_span_may_end_in_a_mask_that_float16_holds_at_its_end(tmp_path):
+    text = "g (float[2,8] x, float[2,8] k) => (y) { i = Sub(one, k)\n b = Mul(i, low)\n m = MatMul(x, w)\n"
+    net = graph(text + "s = Add(m, b)\n y = Softmax(s) }", w=normal(8, 8), one=np.float32(1), low=np.finfo("f").min)
+    feed, device = {"x": normal(2, 8), "k": np.float32(np.tri(2, 8, 4))}, Stepped(lambda c, _: STEPS["float16"](c))
+    assert checked(tmp_path, device, {"b", "m", "s", "y"}, net, feed, allow="float16").exit_code == 0
+
+
+def test_a_loops_result_may_be_saved_flat_and_wide(tmp_path):
+    body = "b (int64 i, bool c, float16[n,8] h) => (bool d, float16[n,8] t) { d = Identity(c)\n t = Tanh(h) }"
+    net = graph(f"g (float16[n,8] x) => (y) {{ y = Loop<body = {body}>(n, go, x) }}", n=np.int64(3), go=np.True_)
+    feed = {"x": normal(2, 8).astype(np.float16)}
+    np.savez(tmp_path / "dump.npz", y=np.float32(HEALTHY.run(net, feed).outputs[0]["y"]).ravel())
+    assert ulpine.check(to_proto(net), f"dump:{tmp_path / 'dump.npz'}", inputs=feed).verdict == "sound"
+
+
+def test_a_dump_of_other_token_ids_is_refused(tmp_path):
+    net = graph("g (int64[2] ids) => (y) { y = Gather(w, ids) }", w=normal(3000, 2))
+    np.savez(tmp_path / "dump.npz", ids=[2999, 7], y=net.weights["w"][[2999, 7]])
+    with pytest.raises(ulpine.UsageError, match="another input 'ids'"):
+        ulpine.check(to_proto(net), f"dump:{tmp_path / 'dump.npz'}", inputs={"ids": np.int64([2999, 8])})

@@ -268,3 +268,36 @@ def test_a_trial_on_larger_values_does_not_grow_without_end():
     (result,) = ulpine.check(model(text, **constants), "numpy").results
     assert (result.verdict, result.tried) == ("sound", ())
     assert "computed nothing" in result.untried[0]
+
+
+@pytest.mark.parametrize("rank", [1, 3, 6])
+def test_a_score_that_a_fusion_loses_before_a_ranking_is_not_called_bf16(rank):
+    def lose(y):
+        y[0, np.argsort(-y[0])[rank]] = 0
+
+    text = "g (float16[1,50,2] x) => (v, i) { s = Sigmoid(x)\n m = ReduceMax<keepdims=0>(s, last)\n v, i = TopK(m, k) }"
+    model = graph(text, last=np.int64([-1]), k=np.int64([10]))
+    hidden = faulty(lambda node, g: node.label == "m" and all(port.name != "m" for port in g.outputs), editing(lose))
+    assert kinds(judge(model, hidden, allow=frozenset({"bf16"}))) == [("wrong", "group")]
+
+
+@pytest.mark.parametrize("format", [BFLOAT16, FLOAT16], ids=lambda format: format.name)
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "imprecise"), (1.2, "model-fault")])
+def test_expected_outputs_may_have_been_saved_in_16_bits(format, factor, verdict):
+    model = around("b = Softmax(a)")
+    feed = {port.name: normal(*port.shape) for port in model.inputs}
+    saved = {name: format.round(x * np.float32(factor)) for name, x in HEALTHY.run(model, feed).outputs[0].items()}
+    assert judge(model, HEALTHY, feed, saved, allow=frozenset({format.name})).verdict == verdict
+
+
+def test_a_fault_that_repeats_in_every_block_is_searched_for_once():
+    def blocks(count):
+        lines = (f"m{i} = MatMul(x{i}, w)\n t{i} = Tanh(m{i})\n x{i + 1} = Add(t{i}, x{i})" for i in range(count))
+        return graph(f"g (float[4,8] x0) => (x{count}) {{ {' '.join(lines)} }}", w=normal(8, 8) / 8)
+
+    def is_fused(node, g):
+        return node.op == "Tanh" and node.inputs[0] in g.producers.keys() - {port.name for port in g.outputs}
+
+    few, many = (judge(blocks(count), faulty(is_fused, backends.scaled)) for count in (4, 16))
+    assert len(*blamed(many)) == 32
+    assert many.backend_runs < few.backend_runs + 12

@@ -45,3 +45,7 @@ def test_the_bound_on_a_sum_holds_in_its_worst_order_and_is_not_slack(terms):
     x[0] += 1
     error = np.abs(np.cumsum(x, 0)[-1] - x.sum(0, np.float64)).max()
     assert 0.25 < error / Rounding.declared(FLOAT32).sum_of(terms) < 1
+
+
+def test_an_allowance_of_negative_zero_admits_nothing():
+    assert scores(np.array([0.0, 1.0]), -0.0).tolist() == [0, np.inf]

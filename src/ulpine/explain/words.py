@@ -18,6 +18,7 @@ _HYPOTHESES = {
     "transformed": "a Winograd or FFT kernel",
     "float16-accumulation": "float16 sums",
     "int8": "8-bit activations",
+    "noise-like": "steps in 16 bits",
 }
 
 

@@ -53,6 +53,8 @@ def _other_floats(value: Array, rng: np.random.Generator) -> Array:
 
 
 def _other_codes(graph: Graph, name: str, value: Array, rng: np.random.Generator) -> Array:
+    if value.dtype == bool and value.size > 1 and value.all():
+        return np.arange(value.size).reshape(value.shape) < value.size - 1
     if value.dtype.kind not in "iu":
         return _moved(value, rng)
     if is_length(name) or "offset" in name.lower():
@@ -60,4 +62,8 @@ def _other_codes(graph: Graph, name: str, value: Array, rng: np.random.Generator
     rows = table_rows(uses_of(graph, name, reshaped=True)) or 0
     if rows > 1 and value.min() == value.max():  # such as the one token of a decoder's step
         return np.full_like(value, 0 if value.flat[0] else 1)
+    if value.min() == value.max():  # a time step, or a mask without padding
+        other = value.copy()
+        other.flat[-1] = value.flat[0] - 1 if value.flat[0] > 0 else value.flat[0] + 1
+        return other
     return _moved(value, rng)

@@ -21,7 +21,6 @@ from ulpine.judge.comparison import Tensors, differ
 from ulpine.judge.context import Context
 from ulpine.judge.faults import Cause, Failure, Fault, cause
 from ulpine.judge.options import Options
-from ulpine.judge.precision.arithmetic import Precision, PrecisionMap
 from ulpine.judge.precision.suspects import infer_precision
 from ulpine.judge.record import record
 from ulpine.judge.target import Target
@@ -38,9 +37,8 @@ class Judgement:
 def judge(target: Target, options: Options, expected: Tensors) -> Judgement:
     """Raises `BackendError` if the model does not run at all."""
     recording = record(target, options.progress)
-    trace = recording.trace
-    precision = PrecisionMap(Precision(target.shader)).with_entries(recording.precision)
-    context, suspects = infer_precision(Context(target, trace, precision, options), recording.checks)
+    context = Context(target, recording.trace, recording.precision, options)
+    context, suspects = infer_precision(context, recording.checks)
     outcome = check_nodes(context, recording.checks, suspects)
 
     runs = () if isinstance(untouched := target.untouched(), BackendError) else untouched

@@ -20,7 +20,7 @@ from ulpine.judge.bounds.noise import kept
 from ulpine.judge.comparison import Comparisons, relative_error
 from ulpine.judge.faults import Cause, cause
 from ulpine.judge.options import Progress
-from ulpine.judge.precision.arithmetic import Precision
+from ulpine.judge.precision.arithmetic import Precision, PrecisionMap
 from ulpine.judge.precision.proof import Rounded, confirm, judge_node
 from ulpine.judge.target import Target
 from ulpine.judge.trace import Trace
@@ -61,12 +61,13 @@ class NodeCheck:
 class Recording:
     trace: Trace
     checks: Mapping[Node, NodeCheck]
-    precision: Mapping[Node, Precision]  # of the nodes whose own results proved it
+    precision: PrecisionMap  # with the nodes whose own results proved it
 
 
 def record(target: Target, progress: Progress) -> Recording:
     graph = target.model.graph
-    recorder = _Recorder(graph, target.model.operands, Precision(target.shader))
+    declared = Precision(target.shader, copies=not target.is_live)
+    recorder = _Recorder(graph, target.model.operands, declared)
     chain = _Float64Run(graph, recorder.values, recorder.static)
     # Once glibc has freed a block of nearly 32 MiB, it reuses all smaller ones instead of mapping them anew. Each node
     # makes and drops several arrays of a few megabytes, whose fresh pages would cost a quarter of the time.
@@ -101,7 +102,7 @@ def record(target: Target, progress: Progress) -> Recording:
         accumulated,
         *map(frozenset, (chain.open, chain.unknown, chain.random, chain.choices)),
     )
-    return Recording(trace, done, recorder.precision)
+    return Recording(trace, done, PrecisionMap(declared).with_entries(recorder.precision))
 
 
 class _Recorder:

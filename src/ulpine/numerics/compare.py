@@ -69,6 +69,7 @@ def scores(gap: Array, allowance: Array | float) -> Array:
     """Each element's error as a share of its allowance: above 1 is a violation. An infinite allowance admits all."""
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         share = np.asarray(gap / allowance)
+        np.abs(share, out=share)  # or an allowance of −0 would admit all
     if share.size and np.isnan(share.max()):
         odd = np.isnan(share)
         share[odd] = np.where((gap == 0) | np.isposinf(allowance), 0, np.inf)[odd]

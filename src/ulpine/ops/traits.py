@@ -35,6 +35,7 @@ class Trait(Flag):
     CONVOLVES = auto()
     MATRIX = auto()  # a matrix product with a rounded result
     COMPOUND = auto()  # matrix products are among its steps
+    RECURS = auto()  # each step carries the errors of all before it
     BIAS = auto()  # its third operand is one
 
 
@@ -60,6 +61,7 @@ _OPERATORS = {
     Trait.MATRIX: "MatMul Gemm MatMulNBits MatMulBnb4 QLinearMatMul QGemm MatMulIntegerToFloat DynamicQuantizeMatMul",
     Trait.COMPOUND: "RNN GRU LSTM Attention MultiHeadAttention GroupQueryAttention LinearAttention MoE QMoE "
     "MatMulNBits MatMulBnb4 DeformConv",
+    Trait.RECURS: "RNN GRU LSTM",
     Trait.BIAS: "Conv ConvTranspose Gemm",
 }
 _TRAITS: dict[str, Trait] = {}
@@ -84,9 +86,13 @@ def summed_axis(call: Call) -> int:
     return 0 if call.attr("transA") else -1
 
 
+def ranks(node: Node) -> bool:
+    return node.op in ("ArgMax", "ArgMin", "TopK")
+
+
 def picked_scores(call: Call, indices: Array) -> Array | None:
     """The elements of its operand that these results of a ranking stand for, NaN for none; None for other nodes."""
-    if call.node.op not in ("ArgMax", "ArgMin", "TopK") or indices.dtype.kind != "i":
+    if not ranks(call.node) or indices.dtype.kind != "i":
         return None
     x, axis = call[0], call.attr("axis", -1 if call.node.op == "TopK" else 0)
     places = indices if indices.ndim == x.ndim else np.expand_dims(indices, axis)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 
 from ulpine.backends.protocol import Identity, Remedy, Run
-from ulpine.errors import BackendError, UnsupportedError, UsageError
+from ulpine.errors import BackendError, NoReferenceError, UnsupportedError, UsageError
 from ulpine.explain.words import count
 from ulpine.graph.branches import unfolded
-from ulpine.graph.cut import Subgraph
+from ulpine.graph.cut import Subgraph, upstream
+from ulpine.graph.evaluate import declared_step, evaluate
 from ulpine.graph.exposure import exposed
 from ulpine.graph.forecast import forecast
 from ulpine.graph.functions import nested_nodes
@@ -29,6 +31,7 @@ from ulpine.ops import prepare
 from ulpine.ops.node import Node
 from ulpine.ops.record import Value
 from ulpine.paths import user_path
+from ulpine.targets.onnx.stages import is_sized
 
 PREFIX = "dump:"
 _MAKE_SEQUENCES = (
@@ -110,6 +113,7 @@ class DumpTarget:
             raise UsageError(f"{odd[0]!r} in {dump.path} is not a tensor of numbers; save it in the model's type.")
         graph = unfolded(untouched, feed, held)
         self.model, ports = Subgraph(graph, dict(feed)), forecast(graph, feed)
+        ports |= _computed_ports(self.model, [n for n in held if n in graph.producers and not is_sized(ports.get(n))])
         self._tensors: dict[str, Value] = {n: _fitted(x, ports.get(n)) for n, x in held.items() if n in graph.producers}
         for name in self._tensors.keys() & {node.outputs[0] for node in graph.nodes if node.op in _MAKE_SEQUENCES}:
             self._tensors[name] = [np.asarray(element) for element in np.atleast_1d(held[name])]  # NumPy stacks them
@@ -126,7 +130,8 @@ class DumpTarget:
                 "save each under its name in the model, as `ulpine expose` gives them."
             )
         for name in held.keys() & feed.keys():
-            if relative_error(_fitted(held[name], ports.get(name)), feed[name]) > 2 * BFLOAT16.u:
+            rounding = 2 * BFLOAT16.u if is_float(np.asarray(feed[name]).dtype) else 0
+            if relative_error(_fitted(held[name], ports.get(name)), feed[name]) > rounding:
                 raise UsageError(f"{dump.path} was made from another input {name!r}; pass that one with --inputs.")
 
     def record(self) -> Iterator[tuple[Node, list[Value]]]:
@@ -164,6 +169,17 @@ class DumpTarget:
         if self.strangers:
             notes.append(f"The model has no tensors named {names_text(self.strangers, 4)}, so these were not judged.")
         return tuple(notes)
+
+
+def _computed_ports(model: Subgraph, names: Sequence[str]) -> dict[str, Port]:
+    """The types and shapes that cannot be foreseen, as behind a Loop, from a run of the reference."""
+    needed = upstream(model.graph, names)
+    nodes = tuple(node for node in model.graph.nodes if node in needed)
+    try:
+        values = evaluate(replace(model.graph, nodes=nodes, outputs=tuple(map(Port, names))), model.feed, declared_step)
+    except NoReferenceError:
+        return {}
+    return {name: Port(name, x.dtype, x.shape) for name, x in values.items() if isinstance(x, np.ndarray)}
 
 
 def _fitted(value: Array, port: Port | None) -> Array:

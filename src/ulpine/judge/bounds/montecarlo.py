@@ -13,7 +13,7 @@ from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Subgraph, static_names, upstream
 from ulpine.graph.evaluate import Step, Typed, evaluate, stored
 from ulpine.judge.bounds.node import extreme_choices, is_contender, permitted
-from ulpine.judge.bounds.noise import Noise, kept
+from ulpine.judge.bounds.noise import Noise, held, kept
 from ulpine.judge.bounds.screen import ILL_CONDITIONED, centred, scale_of
 from ulpine.judge.comparison import Comparison, Comparisons, Tensors, pairs, passes
 from ulpine.judge.precision.arithmetic import PrecisionMap, coarsest, is_float_tensor, rounded, store_error
@@ -35,6 +35,7 @@ _FLIPS = 1.5  # times the largest deviation seen: a rare jump is lost in a mean
 # More reruns widen a bound by a few times at most, so an excess like this in many elements is final.
 _HOPELESS, _MANY = 30.0, 8
 _HOPELESS_ON_AVERAGE = 4.0
+_BUSY = 2**14  # elements: a step of this size has flips in every rerun, so that further ones bring no surprise
 _LARGE = 2**18  # bytes of operands from which threads pay
 
 
@@ -78,7 +79,8 @@ class MonteCarlo:
                 return comparisons
             if count == _RERUNS[1] and (part := self._behind({c.name for c in comparisons if not c.passes})):
                 return [*(c for c in comparisons if c.passes), *part.compare(got, any_choice=any_choice)]
-            if count > _RERUNS[1] and not self._steps and any(map(_is_hopeless, comparisons)):
+            is_steady = all(np.size(results[0].value) >= _BUSY for _, results in self._steps.values())
+            if count > _RERUNS[1] and is_steady and any(map(_is_hopeless, comparisons)):
                 break
             comparisons = self._compare(got, self.reruns(count))
         if not any(self._reruns):
@@ -154,8 +156,12 @@ class MonteCarlo:
     ) -> Comparisons:
         comparisons = []
         for output, whole in self.exact.items():
+            last = self._subgraph.graph.producers.get(output)
+            storage = self._precision[last].storage if last else None
             for name, mine, exact in pairs(output, got.get(output), whole):
                 dtype = self._dtypes.get(output)
+                if storage and is_float_tensor(mine) and (mine == -storage.largest).any():
+                    exact = held(exact, storage)
                 plain = Comparison(name, mine, exact, exact.dtype if dtype is None else dtype)
                 samples = [list(_samples(runs, output, name, whole)) for runs in (noisy, narrow, chosen)]
                 comparisons.append(self._bounded(plain, output, *samples))

@@ -10,21 +10,22 @@ from functools import cache, partial
 import numpy as np
 
 from ulpine.errors import NoReferenceError
-from ulpine.judge.comparison import Comparison, Comparisons, pairs
+from ulpine.judge.comparison import TOO_WIDE, Comparison, Comparisons, pairs
 from ulpine.judge.precision.arithmetic import Precision, coarsest, is_float_tensor, is_small_whole, store_error
-from ulpine.numerics.compare import distance, finite_part
+from ulpine.numerics.compare import distance, finite_part, magnitude, worst
 from ulpine.numerics.formats import FLOAT32, Array, format_of, is_float, widen
 from ulpine.ops import compute
 from ulpine.ops.block_quantized import int8_error
 from ulpine.ops.mistakes import with_operand
 from ulpine.ops.record import Call, Errors, Result, Value
 from ulpine.ops.term import both
-from ulpine.ops.traits import Trait, has, picked_scores, summed_axis
+from ulpine.ops.traits import Trait, has, narrows, picked_scores, summed_axis
 
 # The transforms of Winograd F(4×4, 3×3) scale values by up to 100 and back; cuDNN stays far inside this margin.
 _TRANSFORM_GAIN = 4
 # A near tie between two candidates of a selection flips in a quarter of random draws; 48 miss it once in a million.
 _DRAWS = 48
+_INNER_ROUNDINGS = 16  # those of all steps may move a recurrence this many times as far as those of its operands
 
 
 def reference(call: Call) -> list[Result]:
@@ -46,6 +47,10 @@ def compare_node(
     largest = precision.storage.largest if precision.storage else None
 
     def bound(index: int, result: Result) -> Array | float:
+        wide = worst_case(index, result)
+        return _tamed(call, index, result, wide, precision) if has(call.node, Trait.RECURS) else wide
+
+    def worst_case(index: int, result: Result) -> Array | float:
         own = node_bound(call, result, precision)
         if static is None:
             return own
@@ -71,6 +76,19 @@ def node_bound(call: Call, result: Result, precision: Precision) -> Array | floa
     else:
         bound = result.allowance(precision.rounding(call, result))
     return bound + precision.excess if precision.excess else bound
+
+
+def _tamed(call: Call, index: int, result: Result, bound: Array | float, precision: Precision) -> Array | float:
+    """A recurrence's worst case soon outgrows its values, though most forget their errors. Reruns show if this does."""
+    floor = TOO_WIDE / 4 * magnitude(result.value)
+    if worst(np.asarray(bound)) <= floor:
+        return bound
+    rng, u = np.random.default_rng(0), coarsest(precision.rounding(call, result).result, precision.operands).u
+    moves = [0.0]
+    for _ in range(2):
+        values = [widen(x) * (1 + rng.choice([-u, u], x.shape)) if is_float_tensor(x) else x for x in call.values]
+        moves.append(worst(distance(compute(replace(call, values=values))[index].value, result.value)))
+    return np.asarray(np.minimum(bound, max(floor, _INNER_ROUNDINGS * max(moves))))
 
 
 def is_contender(call: Call, indices: Array, exact: Array, margin: float) -> Array:
@@ -112,7 +130,10 @@ def operand_errors(call: Call, precision: Precision, static: Collection[str]) ->
         value, dtype = call.values[index], call.dtypes[index]
         if index == 0 and precision.int8:
             return quantising_error(call)
-        if not is_float_tensor(value) or dtype is None or (has(call.node, Trait.CONVERTS) and not precision.format):
+        is_exact = (
+            has(call.node, Trait.CONVERTS) and not precision.format and (narrows(call.node) or not precision.copies)
+        )
+        if not is_float_tensor(value) or dtype is None or is_exact:
             return None
         format = coarsest(format_of(dtype), precision.operands, precision.storage)
         if format.bits >= FLOAT32.bits:

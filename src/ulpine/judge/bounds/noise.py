@@ -93,9 +93,10 @@ class Noise:
         format = coarsest(format_of(dtype), precision.operands)
         if name in self._static:  # few rows of a vast table count, and their reader rounds them
             is_rounded = precision.operands and format is precision.operands and not has(call.node, Trait.LOOKUP)
-            return rounded(value, format) if is_rounded else value
+            return rounded(held(value, format), format) if is_rounded else value
         # A runtime may fold a scale into a product's weights and round them anew, which is as much as this.
         is_due = precision.operands and self._bits.get(name, 64) > format.bits and not format.holds(value)
+        is_due = is_due or (precision.copies and name not in self._bits and format.bits < FLOAT32.bits)
         if is_due or (index == 0 and has_products(call.node) and format.bits < FLOAT32.bits):
             return self._disturbed(call.node, value, store_error(value, format))
         return value
@@ -148,6 +149,11 @@ class Noise:
         if value.size and value.min() >= 0:  # a probability or a sum of squares keeps its sign, whatever its error
             return np.asarray(np.maximum(moved, value * FLOAT32.u))
         return moved
+
+
+def held(value: Array, format: Format) -> Array:
+    """A mask of the lowest float32 stays finite, as on a device that holds it at the end of its range."""
+    return np.where(np.isfinite(value), np.maximum(value, -format.largest), value)
 
 
 def _regrouping(call: Call, step: Format) -> Array | float:

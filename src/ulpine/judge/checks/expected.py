@@ -11,13 +11,13 @@ from ulpine.judge.bounds.screen import within_noise
 from ulpine.judge.causes.patterns import extent_of, has_sign_of_fault, pattern_of
 from ulpine.judge.checks.influence import Influence
 from ulpine.judge.checks.outcome import Outcome
-from ulpine.judge.comparison import TOO_WIDE, Tensors, passes, sensitivity_of, worst_of
+from ulpine.judge.comparison import TOO_WIDE, Comparison, Comparisons, Tensors, passes, sensitivity_of, worst_of
 from ulpine.judge.context import Context
 from ulpine.judge.faults import Failure, Fault, cause
-from ulpine.judge.precision.arithmetic import is_float_tensor
+from ulpine.judge.precision.arithmetic import is_float_tensor, store_error
 from ulpine.judge.precision.hypotheses.narrow import likely_formats
 from ulpine.judge.precision.proof import grid_of
-from ulpine.numerics.formats import FLOAT32
+from ulpine.numerics.formats import FLOAT32, Format, is_float
 from ulpine.ops.traits import Trait, has
 
 _SAME = 16 * FLOAT32.u  # the mean deviation between two float32 runs of a model that amplifies nothing
@@ -63,6 +63,12 @@ def _compare(context: Context, expected: Tensors) -> Outcome:
     if ranking := [node for node in trace.choices & upstream(trace.graph, [failed.name]) if has(node, Trait.SELECTS)]:
         why = cause("expected-open", name=failed.name, op=ranking[0].op)
         return Outcome.of(Fault("undecided", "expected", nodes, why, evidence))
+    if (
+        (grid := grid_of(comparisons, context.known_formats))
+        and passes(stored := [_stored(c, grid) for c in comparisons])
+        and sensitivity_of(stored) <= TOO_WIDE
+    ):
+        return _imprecise(failed, grid, comparisons)
     formats = (
         []
         if is_float_tensor(failed.got) and has_sign_of_fault(pattern_of(failed))
@@ -70,13 +76,29 @@ def _compare(context: Context, expected: Tensors) -> Outcome:
     )
     for format, entries in sorted(formats, key=lambda found: found[0].name not in context.options.allow):
         narrow = declared.assuming(entries).monte_carlo(model).compare(expected, any_choice=False)
-        if not passes(narrow) or sensitivity_of(narrow) > TOO_WIDE:
+        is_sharp, is_named = sensitivity_of(narrow) <= TOO_WIDE, format.name in context.options.allow or format is grid
+        if not passes(narrow) or not (is_sharp or is_named):
             continue
-        if format.name in context.options.allow or format is grid_of(comparisons):
-            why = cause("expected-format", name=failed.name, format=format.name)
-            return Outcome.of(Fault("imprecise", format.name, (), why, extent_of(comparisons)))
+        if is_sharp and is_named:
+            return _imprecise(failed, format, comparisons)
+        if is_named:
+            return Outcome.of(Fault("undecided", "unjudged", (), cause("expected-too-wide", name=failed.name)))
         if context.options.expected_as_declared:
             break
         why = cause("expected-unproved", name=failed.name, format=format.name)
         return Outcome.of(Fault("undecided", "expected", nodes, why, evidence))
     return Outcome.of(Fault("model-fault", "expected", nodes, cause("expected", name=failed.name), evidence))
+
+
+def _stored(comparison: Comparison, format: Format) -> Comparison:
+    """For a program that computed as the model declares, and only saved its outputs in a narrower format."""
+    if not is_float(comparison.dtype) or comparison.misshapen:
+        return comparison
+    rounding = store_error(comparison.exact, format)
+    mean_bound = None if comparison.mean_bound is None else comparison.mean_bound + rounding
+    return replace(comparison, find_bound=lambda: comparison.bound + rounding, mean_bound=mean_bound)
+
+
+def _imprecise(failed: Comparison, format: Format, comparisons: Comparisons) -> Outcome:
+    why = cause("expected-format", name=failed.name, format=format.name)
+    return Outcome.of(Fault("imprecise", format.name, (), why, extent_of(comparisons)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from ulpine.graph.cut import Subgraph
 from ulpine.judge.bounds.screen import expected_noise, within_noise, within_sample
 from ulpine.judge.checks.groups import group_fault, skipped_rounding
 from ulpine.judge.checks.outcome import Outcome
-from ulpine.judge.checks.windows import connected, levels_of, partition
+from ulpine.judge.checks.windows import connected, copies, levels_of, partition
 from ulpine.judge.comparison import TOO_WIDE, Tensors, passes, sensitivity_of, worst_of
 from ulpine.judge.context import Context, is_lone
 from ulpine.judge.faults import Failure, Fault, cause
@@ -60,7 +60,6 @@ class FusionSearch:
         self._failures: dict[frozenset[Node], Failure | None] = {}
         self._covered: set[Node] = set()
         self._sensitivity, self._too_wide = 0.0, 0
-        self._groups: dict[tuple[str, ...], bool] = {}  # the operators of each group found, and if only a cut has it
         self._cut_only: list[Sequence[Node]] = []
 
     @property
@@ -111,9 +110,22 @@ class FusionSearch:
                 smaller = self._fails(rest)
                 return smaller is not None and worst_of(smaller.comparisons).misshapen >= misshapen
 
-            group = next(filter(fails, self._like_known(nodes)), None) or fewest_nodes(nodes, fails)
+            group = fewest_nodes(nodes, fails)
             if not self._settle(group):
                 nodes = [node for node in nodes if node not in group]
+                self._settle_copies(group)
+
+    def _settle_copies(self, group: Sequence[Node]) -> None:
+        """A faulty fusion tends to repeat in every block. All those places are tried in one build, with no search."""
+        if len(group) == 1 or self._barred.isdisjoint(group):
+            return
+        among = dict.fromkeys(node for node in self.nodes if node not in self._barred)
+        twins = list(copies(self._trace, group, among))
+        for twin, (subgraph, got) in zip(twins, self._replay(twins), strict=True):
+            verdict = got and self._barred.isdisjoint(twin) and self._judge(subgraph, got)
+            if isinstance(verdict, Failure):
+                self._failures[frozenset(twin)] = verdict
+                self._settle(twin, is_copy=True)
 
     def _replay(self, windows: Windows) -> list[tuple[Subgraph, Tensors | None]]:
         subgraphs = [self._trace.window(window) for window in windows]
@@ -125,7 +137,7 @@ class FusionSearch:
         shorter: list[Sequence[Node]] = []
         for window, (subgraph, got) in zip(windows, runs, strict=True):
             if not self._barred.isdisjoint(window):  # it holds a group that was found since the phase was planned
-                shorter += connected(self._trace, [node for node in window if node not in self._barred])
+                shorter += self._rest_of(window)
                 continue
             verdict = None if got is None else self._judge(subgraph, got)
             if isinstance(verdict, Failure):
@@ -138,12 +150,18 @@ class FusionSearch:
             self._trace.release(window)
         is_new = self._prove_precision(list(failed), KNOWN_FORMATS)
         for failure, window in failed.items():
+            if not self._barred.isdisjoint(window):
+                shorter += self._rest_of(window)
+                continue
             verdict = self._judge(failure.subgraph, failure.got) if is_new else failure
             if isinstance(verdict, Failure):
                 self.exhaust(window)
             else:
                 shorter += self._passed(window, verdict)
         return shorter
+
+    def _rest_of(self, window: Sequence[Node]) -> Windows:
+        return connected(self._trace, [node for node in window if node not in self._barred])
 
     def _passed(self, window: Sequence[Node], sensitivity: float | None) -> Windows:
         if sensitivity is None:
@@ -208,13 +226,13 @@ class FusionSearch:
             self._failures = {key: None for key, failure in self._failures.items() if not failure}
         return is_new
 
-    def _settle(self, group: Sequence[Node]) -> bool:
+    def _settle(self, group: Sequence[Node], *, is_copy: bool = False) -> bool:
         """Deals with a smallest failing group. True if it stays in the search, held to a precision that it proved."""
         failure = self._fails(group)
         assert failure is not None
         operators = tuple(sorted(node.op for node in group))
-        is_cut_only = self._groups[operators] = self._is_of_the_cut(group, failure, self._groups.get(operators, False))
-        if is_cut_only:
+        is_repeat = any(operators == tuple(sorted(node.op for node in known)) for known in self._cut_only)
+        if not is_copy and self._is_of_the_cut(group, failure, is_repeat):
             self._cut_only.append(group)
             return False
         skipped = skipped_rounding(self.context, failure)
@@ -236,12 +254,6 @@ class FusionSearch:
         verdicts = [self._judge(subgraph, got) for got in self.context.replay(subgraph)] if wider != set(group) else []
         is_cured = bool(verdicts) and all(isinstance(v, float) and v <= TOO_WIDE for v in verdicts)
         return is_cured and (is_repeat or self._is_absent(failure))
-
-    def _like_known(self, nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
-        """Runs of the same operators as a group already found: a faulty fusion tends to repeat in every block."""
-        for known in self._groups:
-            runs = (nodes[start : start + len(known)] for start in range(len(nodes) - len(known) + 1))
-            yield from (run for run in runs if tuple(sorted(node.op for node in run)) == known)
 
 
 def with_known_errors(context: Context, errors: Mapping[Node, float]) -> Context:

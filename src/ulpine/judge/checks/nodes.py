@@ -6,12 +6,15 @@ import logging
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ulpine.errors import NoReferenceError
-from ulpine.graph.evaluate import Typed, call_of
+from ulpine.graph.cut import Subgraph
+from ulpine.graph.evaluate import Typed, call_of, evaluate
 from ulpine.judge.bounds.node import compare_node
+from ulpine.judge.bounds.noise import kept
 from ulpine.judge.causes.mutations import cause_of
 from ulpine.judge.causes.patterns import extent_of
 from ulpine.judge.checks.draws import draw_fault
@@ -28,7 +31,7 @@ from ulpine.numerics.compare import magnitude, worst
 from ulpine.numerics.formats import Array
 from ulpine.ops import compute, has_products, record_of
 from ulpine.ops.node import Node
-from ulpine.ops.record import Result
+from ulpine.ops.record import Call, Result
 from ulpine.ops.traits import first_turns
 
 # Steps back from a suspect. A spelled-out layer norm, the longest common fusion, is nine deep.
@@ -148,6 +151,7 @@ def _span(context: Context, suspect: Suspect, checks: Mapping[Node, NodeCheck], 
         return Outcome.of(replace(fault, nodes=nodes, evidence=evidence))
     unsettled = [node for node in nodes if checks[node].outcome == "unknown"]
     sensitivity = sensitivity_of(comparisons) * dilution(trace, graph.nodes)
+    sensitivity = max(sensitivity, _least_seen(context, suspect.subgraph, unsettled, comparisons))
     rounds = any(is_float_tensor(x) for node in unsettled for x in trace.results(node))
     if rounds and all(c.mean_bound is None and not is_float_tensor(c.exact) for c in comparisons):
         sensitivity = 1  # labels and masks show next to nothing of the values that led to them
@@ -156,6 +160,23 @@ def _span(context: Context, suspect: Suspect, checks: Mapping[Node, NodeCheck], 
         return Outcome.of(Fault("undecided", "unjudged", tuple(unsettled), why))
     passed = NodeCheck("passed", cause("in-span"), sensitivity=sensitivity)
     return Outcome(nodes=dict.fromkeys(unsettled, passed))
+
+
+def _least_seen(context: Context, span: Subgraph, nodes: Sequence[Node], comparisons: Comparisons) -> float:
+    """The smallest fault of its products that the span's end would show. A saturated Sigmoid hides nearly all."""
+    products, rng = list(filter(has_products, nodes)), np.random.default_rng(context.options.seed)
+
+    def step(victim: Node, call: Call) -> list[Typed]:
+        results = [kept(call, result, context.trace.static) for result in compute(call)]
+        if call.node is not victim:
+            return results
+        return [(x * (1 + TOO_WIDE * rng.choice([-1, 1], x.shape)), dtype) for x, dtype in results]
+
+    scores = [np.inf]
+    for victim in {*products[:1], *products[len(products) // 2 :][:1]}:
+        got = evaluate(span.graph, span.feed, partial(step, victim))
+        scores.append(max((replace(c, got=got[c.name]).score for c in comparisons if c.name in got), default=np.inf))
+    return TOO_WIDE / min(scores) if min(scores) else np.inf
 
 
 def _unproved(suspect: Suspect, failure: Failure) -> Fault | None:
@@ -191,10 +212,11 @@ def _cleared_by_window(context: Context, node: Node, own: Comparisons, guilty: C
                 check = NodeCheck.of(comparisons, cause("window", count=len(window)))
                 # What counts is the bound at the elements that failed, however tight it is at the others.
                 sensitivity = max((_widest(c, beyond[c.name]) for c in comparisons if c.name in beyond), default=1)
+                if sensitivity <= TOO_WIDE:
+                    return replace(check, sensitivity=sensitivity)
                 # A flip at a near tie is rightly that large, and a live node has been seen right in a replay.
-                if sensitivity > TOO_WIDE and not (context.target.is_live and bound.has_steps):
-                    return NodeCheck("unknown", cause("incomplete"))
-                return replace(check, sensitivity=sensitivity)
+                is_flip = context.target.is_live and bound.has_steps
+                return check if is_flip else NodeCheck("unknown", cause("incomplete"))
     return None
 
 

@@ -6,7 +6,7 @@ band has levels, every level ends a window once: a fused group is then seen befo
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from ulpine.judge.trace import Trace
@@ -48,6 +48,28 @@ def connected(trace: Trace, nodes: Collection[Node]) -> list[list[Node]]:
         if part and len(trace.window(part).graph.nodes) > 1:
             parts.append(trace.in_order(part))
     return parts
+
+
+def copies(trace: Trace, group: Sequence[Node], among: Collection[Node]) -> Iterator[list[Node]]:
+    """The other places where the same operators are joined in the same way, as in each block of a model."""
+    graph, joined = trace.graph, trace.window(group).graph.nodes
+
+    def neighbours(node: Node) -> dict[str, Node]:
+        before = {str(index): graph.producers[name] for index, name in enumerate(node.reads) if name in graph.producers}
+        readers = (reader for name in node.writes for reader in reversed(graph.consumers.get(name, ())))
+        return {**before, **{reader.op: reader for reader in readers}}
+
+    for start in (node for node in among if node.op == group[-1].op and node is not group[-1]):
+        twins, pending = {group[-1]: start}, [group[-1]]
+        while pending:
+            theirs = neighbours(twins[node := pending.pop()])
+            for way, mine in neighbours(node).items():
+                twin = theirs.get(way)
+                if mine in joined and mine not in twins and twin and twin in among and twin.op == mine.op:
+                    twins[mine] = twin
+                    pending.append(mine)
+        if len(set(twins.values())) == len(joined):
+            yield trace.in_order(twins[node] for node in group)
 
 
 def dilution(trace: Trace, nodes: Iterable[Node]) -> int:

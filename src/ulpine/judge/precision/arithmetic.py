@@ -20,6 +20,7 @@ from ulpine.ops.record import Call, Result
 class Precision:
     shader: bool = False
     lenient: bool = True
+    copies: bool = False  # a narrow operand may be a rounded copy of what the kernel read, and no replay can tell
     operands: Format | None = None  # its operands are rounded to this narrower format
     storage: Format | None = None  # its result is
     accumulator: Format | None = None  # its partial sums are
@@ -35,7 +36,7 @@ class Precision:
 
     @property
     def declared(self) -> Precision:
-        return Precision(self.shader, self.lenient, narrow_steps=self.narrow_steps)
+        return Precision(self.shader, self.lenient, self.copies, narrow_steps=self.narrow_steps)
 
     @property
     def format(self) -> Format | None:

@@ -18,13 +18,15 @@ from ulpine.judge.precision.proof import NARROW_FORMATS, SAME_SIZE, grid_of
 from ulpine.numerics.formats import FLOAT16, TF32, Array, Format, format_of, is_float
 from ulpine.ops import has_products
 from ulpine.ops.node import Node
-from ulpine.ops.traits import Trait, has, with_bodies
+from ulpine.ops.traits import Trait, has, ranks, with_bodies
 
 
 def narrow_format(context: Context, failure: Failure, *, known_only: bool = False) -> Iterator[Claim]:
-    known = context.known_formats
-    # Behind a quantiser any error is drawn anew with the inputs, so that this shows nothing of a new format.
-    known_only |= any(has(node, Trait.QUANTISES) for node in failure.subgraph.graph.nodes[:-1])
+    known, nodes = context.known_formats, failure.subgraph.graph.nodes
+    # Behind a step any error is drawn anew with the inputs, so that this shows nothing of a new format.
+    known_only |= any(has(node, Trait.QUANTISES) for node in nodes[:-1])
+    if context.target.is_live and len(nodes) > 1:
+        known, known_only = context.precision.formats, known_only or any(has(n, Trait.STEP) or ranks(n) for n in nodes)
     if is_lone(failure.subgraph) and context.judge_alone(failure.subgraph, failure.got).rounded:
         return  # its format is plain from its other elements, and does not explain these
     if format := grid_of(failure.comparisons, known):
@@ -42,7 +44,9 @@ def likely_formats(context: Context, failure: Failure) -> list[tuple[Format, dic
     widest = max((format_of(dtype).bits for dtype in dtypes if is_float(dtype)), default=0)
     candidates = {f: _entries(context, failure, f, "noise-like") for f in NARROW_FORMATS if f.bits < widest}
     if not is_float(worst_of(failure.comparisons).dtype):  # flips are too few to have a size
-        possible = [f for f in candidates if candidates[f] and _can_tip(f, subgraph)]
+        possible = [
+            f for f in candidates if candidates[f] and (context.precision.declared.copies or _can_tip(f, subgraph))
+        ]
         return [(f, candidates[f]) for f in sorted(possible, key=lambda f: (f not in known, -f.bits))]
     size, misfits = _size(errors_of(context, subgraph, failure.got)), {}
     for format in filter(candidates.get, candidates):

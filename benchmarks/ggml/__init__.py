@@ -1,0 +1,1 @@
+"""llama.cpp as a target: seeded models, healthy builds and planted faults."""

@@ -1,0 +1,118 @@
+"""From the screen to the judge's verdict on every node: its replays, its hypotheses and its causes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ulpine.judge.causes.patterns import index_of
+from ulpine.judge.checks.formats import check_formats
+from ulpine.judge.checks.nodes import check_nodes
+from ulpine.judge.checks.outcome import Outcome
+from ulpine.judge.context import Context
+from ulpine.judge.faults import Fault, cause
+from ulpine.judge.options import Options
+from ulpine.judge.precision.arithmetic import Precision, PrecisionMap, is_float_tensor
+from ulpine.judge.precision.suspects import infer_precision
+from ulpine.judge.record import NodeCheck
+from ulpine.judge.trace import Trace
+from ulpine.numerics.compare import magnitude
+from ulpine.ops import compute
+from ulpine.ops.ggml.blocks import is_blocks, unpacked
+from ulpine.ops.ggml.table import Kernel, kernel_of, under
+from ulpine.ops.node import Node
+from ulpine.targets.ggml.precision import GgmlContext, fit
+from ulpine.targets.ggml.proofs import check_steps, in_context, narrow_faults
+from ulpine.targets.ggml.replay import Replayer
+from ulpine.targets.ggml.runtime import Runtime
+from ulpine.targets.ggml.screen import Screened, habit_of, precision_of
+
+_MOST_STUDIED = 3  # wrong nodes of one operator and type. A faulty kernel fails in every layer and step
+
+
+def context_of(runtime: Runtime, trace: Trace, options: Options) -> Context:
+    entries: dict[Node, Precision] = {
+        node: precision_of(node) for node in trace.graph.nodes if isinstance(node, Kernel)
+    }
+    precision = PrecisionMap(Precision(shader=runtime.identity().shader)).with_entries(entries)
+    return GgmlContext(Replayer(runtime, trace.model), trace, precision, options)
+
+
+def refitted(trace: Trace, screened: Sequence[Screened]) -> Iterator[Screened]:
+    """The screen knew a product's arithmetic from a sample, and one that fails there is tried on the whole."""
+    wrong: dict[Hashable, int] = {}
+    for one in screened:
+        call = under(trace.call(one.node), one.node.arithmetic)
+        if one.check.outcome == "failed" and wrong.get(key := _family(call.node, trace), 0) < _MOST_STUDIED:
+            found = fit(call, trace.results(one.node)[0], precision_of(one.node))
+            is_wide = found.comparison.passes and found.arithmetic.is_wide
+            habit = habit_of(found.arithmetic, found.comparison) if is_wide else None
+            one = Screened(kernel_of(under(call, found.arithmetic)), NodeCheck.of([found.comparison]), habit)
+            wrong[key] = wrong.get(key, 0) + (not found.comparison.passes)
+        yield one
+
+
+def settle(context: Context, screened: Sequence[Screened]) -> tuple[Context, Outcome]:
+    """`context` has the nodes of `screened`. Afterwards each has its standing, and its precision is frozen."""
+    outcome = Outcome(nodes={one.node: one.check for one in screened}) + check_steps(context, screened)
+    failed = [one for one in screened if one.check.outcome == "failed"]
+    convicted: dict[Hashable, list[Fault]] = {}
+    for number, one in enumerate(failed):
+        context.options.progress("confirming suspects", number, len(failed))
+        known = convicted.setdefault(_family(one.node, context.trace), [])
+        if len(known) >= _MOST_STUDIED:
+            outcome += Outcome.of(replace(known[0], nodes=(one.node,)))
+            continue
+        context, found = _judged(context, one)
+        known += [fault for fault in found.faults if fault.verdict == "wrong" and fault.failure]
+        outcome += found
+    passed = [one.node for one in screened if outcome.nodes[one.node].outcome == "passed"]
+    return context, outcome + Outcome.of(*narrow_faults(context, passed), *check_formats(context, {}), *_gaps(outcome))
+
+
+def _family(node: Node, trace: Trace) -> Hashable:
+    return node.op, *trace.call(node).dtypes
+
+
+def _judged(context: Context, one: Screened) -> tuple[Context, Outcome]:
+    node, trace = one.node, context.trace
+    alone = trace.cut([node])
+    if (judged := context.judge_alone(alone, trace.tensors(alone))).passes:  # in a format that the judge knows
+        return context.assuming({node: judged.precision}), Outcome(nodes={node: NodeCheck.of(judged.comparisons)})
+    context, suspects = infer_precision(context, {node: one.check})
+    outcome = check_nodes(context, {node: one.check}, suspects)
+    if outcome.nodes[node].outcome == "failed" and not outcome.faults:
+        outcome += Outcome.of(in_context(context, node, suspects[0].got))
+    return context, outcome
+
+
+def _gaps(outcome: Outcome) -> Iterator[Fault]:
+    """Unknown is never a pass."""
+    named = {node for fault in outcome.faults for node in fault.nodes}
+    for node, check in outcome.nodes.items():
+        if check.outcome != "passed" and node not in named:
+            why = cause("unjudged", op=node.op, why=check.note or cause("incomplete"))
+            yield Fault("undecided", "unjudged", (node,), why)
+
+
+def first_not_finite(trace: Trace) -> Fault | None:
+    """For logits with NaN or infinity behind right kernels: the first node that gives one, other than a mask's −inf."""
+    for node in trace.graph.nodes:
+        (got,), call = trace.results(node), trace.call(node)
+        if is_float_tensor(got) and (special := np.isnan(got) | np.isposinf(got)).any():
+            effect = cause("reaches-output", name="logits")
+            evidence = [
+                cause("special-elements", count=int(special.sum()), size=got.size, at=index_of(special), effect=effect)
+            ]
+            for name, x in zip(node.inputs, call.values, strict=True):
+                evidence += (
+                    [cause("input", name=[name], value=unpacked(x) if is_blocks(x) else x, at=None)] if name else []
+                )
+            exact = compute(call)[0].value
+            why = cause("exact-non-finite", op=node.op, what="NaN" if np.isnan(got).any() else "infinity")
+            if np.isfinite(exact[special]).all():
+                why = cause("overflow", declared=got.dtype.name, op=node.op, peak=magnitude(exact))
+            return Fault("model-fault", "overflow", (node,), why, tuple(evidence))
+    return None

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from ulpine.judge.comparison import worst_of
 from ulpine.judge.context import Context
 from ulpine.judge.faults import Failure
 from ulpine.numerics.formats import Array
-from ulpine.ops.node import Node
 from ulpine.ops.traits import resized
 
 Axes: TypeAlias = tuple[tuple[str, int], ...]  # of operands; all of one length, and cut together
+Step = TypeVar("Step")  # a node, or a call of a program
 
 _SMALL_BYTES = 2048  # nobody minds a repro of this size
 _MOST_RUNS = 80
@@ -28,7 +28,7 @@ _MOST_SECONDS = 30  # some runtimes take long to build even one node
 _MOST_TIED = 7  # axes of one length among which every subset is tried
 
 
-def fewest_nodes(nodes: Sequence[Node], fails: Callable[[list[Node]], bool]) -> list[Node]:
+def fewest_nodes(nodes: Sequence[Step], fails: Callable[[list[Step]], bool]) -> list[Step]:
     """Drops ever shorter runs of nodes, from the end first, for as long as the rest fails."""
     nodes, size = list(nodes), len(nodes) // 2
     while size:

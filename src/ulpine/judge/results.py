@@ -15,7 +15,17 @@ Metric: TypeAlias = Literal["top1", "cosine", "snr"]
 PRECEDENCE: tuple[Verdict, ...] = ("wrong", "model-fault", "imprecise", "undecided", "sound")
 
 # What `--allow` accepts: the kinds of `imprecise` finding.
-ALLOWABLE = ("bf16", "tf32", "float16", "float32", "int8", "float16-accumulation", "weak-formula", "skipped-rounding")
+ALLOWABLE: tuple[str, ...] = (
+    "bf16",
+    "tf32",
+    "float16",
+    "float32",
+    "int8",
+    "float16-accumulation",
+    "weak-formula",
+    "skipped-rounding",
+)
+ALLOWABLE += ("int2", "int4", "int16", "float8")  # which only `compare` finds
 
 
 @dataclass(frozen=True)
@@ -175,6 +185,30 @@ class TensorView:
 
 
 @dataclass(frozen=True)
+class LayerResult:
+    """One lossy layer of a changed model, and what it alone does to the outputs."""
+
+    place: Place
+    original_nodes: tuple[str, ...]
+    kinds: tuple[str, ...]
+    snr: float | None  # of the outputs, in dB, with every other layer as the original has it
+    share: float  # of the noise that all the measured layers make
+
+
+@dataclass(frozen=True)
+class Repair:
+    """What came of `--repair`."""
+
+    path: str  # "" if nothing was written
+    words: str
+    layers: int = 0  # that are lossy, or wrong
+    restored: tuple[LayerResult, ...] = ()
+    floors: tuple[Floor, ...] = ()  # on the samples that were held out; if nothing was written, at the nearest
+    searched: int = 0  # samples
+    held_out: int = 0
+
+
+@dataclass(frozen=True)
 class Result:
     """One model on one backend."""
 
@@ -201,6 +235,9 @@ class Result:
     generations: tuple[Generation, ...] = ()
     outputs_of: str = ""  # the sample that `inputs` and `outputs` are of
     reference: str = "float64"  # what the outputs are set beside
+    original: str = ""  # in a comparison, the model with which `model` is compared
+    layers: tuple[LayerResult, ...] = ()  # the worst first
+    repair: Repair | None = None
 
     @property
     def judged(self) -> int:
@@ -213,6 +250,8 @@ class Result:
     @property
     def exit_code(self) -> int:
         """A floor that is not met fails even a sound result. Floors that are met excuse `imprecise`, and no more."""
+        if self.repair and self.repair.path:  # the file that was written meets them
+            return 0 if self.verdict in ("sound", "imprecise") else 3 if self.verdict == "undecided" else 1
         if any(floor.reached is not None and not floor.met for floor in self.floors):
             return 1
         verdicts: set[Verdict] = {finding.verdict for finding in self.findings if not finding.allowed}

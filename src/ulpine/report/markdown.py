@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ulpine.judge.results import Finding, Result
 from ulpine.report import wording
 from ulpine.report.checkup_text import count_rows, summary
+from ulpine.report.comparison import LAYER_HEADER, layer_rows, layers_title, repair_fields
 from ulpine.report.page import counted, printable
 from ulpine.report.samples import generation_fields, shown_generations
 from ulpine.report.setting import identity_text, input_lines
@@ -36,6 +37,10 @@ def render(results: Sequence[Result]) -> str:
     for result in results[:_MOST_COURSES]:
         for generation in shown_generations(result):
             blocks.append(f"Generated on {_code(result.backend)}:\n\n{_block([], generation_fields(generation))}")
+        if result.repair:
+            blocks.append(_block([], repair_fields(result)))
+        if rows := [[_code(name), _code(op), *figures] for name, op, *figures in layer_rows(result)]:
+            blocks.append(f"{layers_title(result)}\n\n{_table(['layer', *LAYER_HEADER[1:]], rows)}")
     findings = wording.gravest_first(results)
     blocks += [_finding(*pair) for pair in findings[:_MOST_FINDINGS]]
     if rest := findings[_MOST_FINDINGS:]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ulpine.judge.results import PRECEDENCE, Finding, Result
 from ulpine.report import wording
+from ulpine.report.comparison import put_comparison
 from ulpine.report.page import Page, abridged, counted, joined
 from ulpine.report.samples import is_troubled, put_generations, put_samples
 from ulpine.report.setting import Fields, identity_fields, put_fields, put_inputs
@@ -29,6 +30,8 @@ def render(results: Sequence[Result], *, nodes: bool, width: int, colour: bool) 
             _put_findings(page, block[0])
         for result in group:
             put_samples(page, result)
+        for result in group:
+            put_comparison(page, result)
         put_outputs(page, group)
         for result in group:
             put_views(page, result)

@@ -7,6 +7,7 @@ from decimal import ROUND_CEILING, Context
 
 from ulpine.explain.effect import short_name
 from ulpine.judge.results import PRECEDENCE, Finding, Place, Result, Verdict, gravest
+from ulpine.report import comparison
 from ulpine.report.page import abridged, counted, first_few
 from ulpine.report.samples import floor_text
 
@@ -42,6 +43,8 @@ def headline(results: Sequence[Result]) -> tuple[str, str]:
 
 def meaning(results: Sequence[Result]) -> str:
     verdict = gravest(result.verdict for result in results)
+    if original := results[0].original:
+        return comparison.MEANINGS[verdict].format(original)
     if verdict == "sound" and any(result.judged < len(result.nodes) for result in results):
         return "All that was judged is within the rounding of its declared type, but some nodes were not."
     return MEANINGS[verdict]
@@ -161,6 +164,7 @@ def finding_fields(finding: Finding) -> dict[str, list[str]]:
         "Source": [place.source for place in finding.places[:1]],
         "Module": [place.module for place in finding.places[:1]],
         "With" if finding.kind == "group" else "Also at": [_places(finding.places[1:])],
+        "In original": [abridged(finding.original_nodes, most=3)],
         "Shows on": [short_name(finding.sample)],
         "Cause": cause_lines(finding),
         "Evidence": list(finding.evidence),

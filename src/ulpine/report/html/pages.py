@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from ulpine.checkup.faults import distinct_faults
-from ulpine.report import checkup_text, samples, setting, tables, wording
+from ulpine.report import checkup_text, comparison, samples, setting, tables, wording
 from ulpine.report.html.depth import depth_chart
 from ulpine.report.html.figures import heat_map, neighbourhood
 from ulpine.report.html.grid import case_grids, failing_cases, search_terms
@@ -63,7 +63,10 @@ def _environment() -> jinja2.Environment:
         "version": __version__,
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        **{module.__name__.rpartition(".")[2]: module for module in (checkup_text, samples, setting, tables, wording)},
+        **{
+            module.__name__.rpartition(".")[2]: module
+            for module in (checkup_text, comparison, samples, setting, tables, wording)
+        },
         **{helper.__name__: helper for helper in (counted, tensor_text, depth_chart, heat_map, neighbourhood)},
         **{
             helper.__name__: helper

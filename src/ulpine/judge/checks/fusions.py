@@ -121,11 +121,14 @@ class FusionSearch:
             return
         among = dict.fromkeys(node for node in self.nodes if node not in self._barred)
         twins = list(copies(self._trace, group, among))
-        for twin, (subgraph, got) in zip(twins, self._replay(twins), strict=True):
-            verdict = got and self._barred.isdisjoint(twin) and self._judge(subgraph, got)
-            if isinstance(verdict, Failure):
-                self._failures[frozenset(twin)] = verdict
-                self._settle(twin, is_copy=True)
+        verdicts = (got and self._judge(subgraph, got) for subgraph, got in self._replay(twins))
+        failed = {v: twin for v, twin in zip(verdicts, twins, strict=True) if isinstance(v, Failure)}
+        skipped = {failure: skipped_rounding(self.context, failure) for failure in failed}
+        is_new = self._prove_precision([failure for failure in failed if not skipped[failure]], HYPOTHESES)
+        for failure, twin in failed.items():
+            if self._barred.isdisjoint(twin) and (not is_new or self.context.is_wrong(failure.subgraph, failure.got)):
+                self.faults.append(skipped[failure] or group_fault(self.context, failure))
+                self._barred.update(twin)
 
     def _replay(self, windows: Windows) -> list[tuple[Subgraph, Tensors | None]]:
         subgraphs = [self._trace.window(window) for window in windows]
@@ -226,13 +229,13 @@ class FusionSearch:
             self._failures = {key: None for key, failure in self._failures.items() if not failure}
         return is_new
 
-    def _settle(self, group: Sequence[Node], *, is_copy: bool = False) -> bool:
+    def _settle(self, group: Sequence[Node]) -> bool:
         """Deals with a smallest failing group. True if it stays in the search, held to a precision that it proved."""
         failure = self._fails(group)
         assert failure is not None
         operators = tuple(sorted(node.op for node in group))
         is_repeat = any(operators == tuple(sorted(node.op for node in known)) for known in self._cut_only)
-        if not is_copy and self._is_of_the_cut(group, failure, is_repeat):
+        if self._is_of_the_cut(group, failure, is_repeat):
             self._cut_only.append(group)
             return False
         skipped = skipped_rounding(self.context, failure)

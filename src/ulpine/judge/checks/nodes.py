@@ -170,10 +170,10 @@ def _least_seen(context: Context, span: Subgraph, nodes: Sequence[Node], compari
         results = [kept(call, result, context.trace.static) for result in compute(call)]
         if call.node is not victim:
             return results
-        return [(x * (1 + TOO_WIDE * rng.choice([-1, 1], x.shape)), dtype) for x, dtype in results]
+        return [(x * (1 + rng.uniform(0, 2 * TOO_WIDE, x.shape)), dtype) for x, dtype in results]
 
     scores = [np.inf]
-    for victim in {*products[:1], *products[len(products) // 2 :][:1]}:
+    for victim in products[:: max(len(products) // 2, 1)][:2]:
         got = evaluate(span.graph, span.feed, partial(step, victim))
         scores.append(max((replace(c, got=got[c.name]).score for c in comparisons if c.name in got), default=np.inf))
     return TOO_WIDE / min(scores) if min(scores) else np.inf

@@ -1,0 +1,67 @@
+"""The two models on one set of inputs, in the reference: where they differ, and why. No backend has a say here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ulpine.changes.emulation import Emulation, Overflow, emulate, overflow_in
+from ulpine.changes.ideal import Replay, Side, is_narrow
+from ulpine.changes.layers import Layer, layers_of
+from ulpine.changes.locating import Change, locate
+from ulpine.changes.lowering import lowered
+from ulpine.changes.original import Original
+from ulpine.changes.pairing import Pairing
+from ulpine.graph.cut import Subgraph
+from ulpine.judge.comparison import Tensors
+from ulpine.judge.options import Progress
+from ulpine.judge.precision.arithmetic import is_float_tensor
+
+
+@dataclass(frozen=True)
+class Examination:
+    pairing: Pairing  # with every change put right
+    changes: list[Change]
+    layers: list[Layer]
+    emulation: Emulation | None  # of a model that loses bits, or gives NaN
+    overflow: Overflow | None
+
+    @cached_property
+    def lossy(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.kinds]
+
+    @property
+    def outputs(self) -> Tensors:
+        """The original's, in the reference."""
+        side = self.pairing.original.side
+        return {port.name: side.values[port.name][0] for port in side.graph.outputs if port.name in side.values}
+
+
+@np.errstate(all="ignore")
+def examine(original: Subgraph, changed: Subgraph, replay: Replay, progress: Progress, is_spoilt: bool) -> Examination:
+    """`is_spoilt` says that a backend gave NaN or infinity for the changed model alone."""
+    progress("running the original", 0, 0)
+    first = Original(Side(lowered(original.graph), replay), original.feed)
+    progress("pairing the tensors", 0, 0)
+    found = Pairing(first, Side(lowered(changed.graph), replay), changed.feed)
+    found.advance(found.changed.live)
+    if found.unpaired_outputs:
+        progress("locating the change", 0, 0)
+    changes, pairing = locate(found)
+    layers = layers_of(pairing)
+    if not is_spoilt and not any(layer.kinds for layer in layers):
+        return Examination(pairing, changes, layers, None, None)
+    progress("running the changed model in its own types", 0, 0)
+    emulation = emulate(pairing, changed.feed)
+    overflow = overflow_in(pairing, changed.feed, emulation)
+    changes = [change for change in changes if not (overflow and _is_the_overflow(change))]
+    return Examination(pairing, changes, layers, emulation, overflow)
+
+
+def _is_the_overflow(change: Change) -> bool:
+    """Whether a constant of it became infinite, or zero where it divides, as it was narrowed."""
+    values = change.pairing.changed.values
+    tensors = (values.get(name, (None, None)) for node in change.nodes for name in (*node.reads, *node.writes))
+    return any(is_float_tensor(x) and is_narrow(dtype) and not np.isfinite(x).all() for x, dtype in tensors)

@@ -106,19 +106,22 @@ def _determinant_cases(rng: Generator) -> Iterator[Case]:
 
 @operator("Det", cases=_determinant_cases)
 def determinant(call: Call) -> Result:
-    x = operand(call, 0)
+    return determinant_of(operand(call, 0)).result()
 
+
+def elimination_error(x: Array, r: Rounding) -> Array:
+    """Elimination is exact for a matrix that is off by a sum's error. Pivoting keeps that near each column's size."""
+    return np.broadcast_to((r.sum_of(x.shape[-1]) + 2 * r.u) * np.abs(x).sum(-2, keepdims=True), x.shape)
+
+
+def determinant_of(x: Term) -> Term:
     def carry(error: Array) -> Array:
         """Each element's error counts by its cofactor."""
         left, values, right = np.linalg.svd(finite_part(x.value))
         others = np.where(np.eye(values.shape[-1], dtype=bool), 1, values[..., None, :]).prod(-1)
         return np.asarray((np.abs(left * others[..., None, :] @ right) * error).sum((-1, -2)))
 
-    def slack(r: Rounding) -> Array:
-        # Elimination is exact for a matrix that is off by a sum's error. Pivoting keeps that near each column's size.
-        return carry((r.sum_of(x.value.shape[-1]) + 2 * r.u) * np.abs(x.value).sum(-2, keepdims=True))
-
-    return Term(np.asarray(np.linalg.det(x.value)), (x,), carry, slack).result()
+    return Term(np.asarray(np.linalg.det(x.value)), (x,), carry, lambda r: carry(elimination_error(x.value, r)))
 
 
 _EQUATIONS = (

@@ -10,6 +10,7 @@ from ulpine.version import __version__ as __version__
 if TYPE_CHECKING:
     from ulpine.api.bisecting import bisect
     from ulpine.api.checking import check
+    from ulpine.api.comparing import compare
     from ulpine.api.doctoring import doctor
     from ulpine.api.exporting import export_web
     from ulpine.api.exposing import expose
@@ -41,6 +42,7 @@ __all__ = [
     "assert_sound",
     "bisect",
     "check",
+    "compare",
     "doctor",
     "export_web",
     "expose",
@@ -52,6 +54,7 @@ __all__ = [
 # Each name is imported when first used, so that the command line starts quickly.
 _HOMES = {
     "check": "api.checking",
+    "compare": "api.comparing",
     "doctor": "api.doctoring",
     "export_web": "api.exporting",
     "expose": "api.exposing",

@@ -11,6 +11,7 @@ import click
 from ulpine.backends.thrift import THRIFT
 from ulpine.cli.bisect import bisect
 from ulpine.cli.check import check
+from ulpine.cli.compare import compare
 from ulpine.cli.console import prepare_streams, unwind_on_signals
 from ulpine.cli.doctor import doctor
 from ulpine.cli.export_web import export_web
@@ -27,7 +28,7 @@ class _InOrder(click.Group):
 
 @click.group(
     cls=_InOrder,
-    commands=[check, run, doctor, bisect, inspect, expose, export_web],
+    commands=[check, compare, run, doctor, bisect, inspect, expose, export_web],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True},
 )
 @click.version_option(__version__, message="ulpine %(version)s")

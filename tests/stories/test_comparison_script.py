@@ -34,7 +34,7 @@ def test_one_command_prints_all_that_the_script_did(name):
         assert output["max_abs"] < 1e-5
         assert output["correlation"] == pytest.approx(1)
         assert output["top5"] == output["top5_exact"] == top
-    assert "range NaN/inf/finite max abs max rel corr top-5" in answer.text
+    assert "range NaN/inf/finite max abs max rel corr top-1 top-5" in answer.text
     assert "Top 5 " + " ".join(map(str, top)) in answer.text
     assert "4 runs are bit-identical" in answer.text
 

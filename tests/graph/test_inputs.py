@@ -32,7 +32,7 @@ def test_an_encoder_gets_ids_inside_its_table_a_padded_mask_and_two_segments():
     assert set(feed["input_ids"].flat) == set(range(5))
     assert feed["attention_mask"].tolist() == [[1] * 28 + [0] * 4]
     assert feed["token_type_ids"].tolist() == [[0] * 16 + [1] * 16]
-    assert phrases[0] == "input_ids int64[1, 32]: made (ids below 5), seed 0"
+    assert phrases[0] == "input_ids int64[1, 32]: made up (ids below 5), seed 0"
 
 
 def test_the_table_is_found_inside_a_branch():

@@ -187,7 +187,7 @@ def test_an_argument_of_the_wrong_type(argument, words, real):
 
 def test_a_glob_and_numpys_integers(real):
     report = ulpine.check(Path().glob("*.onnx"), real("numpy"), seed=np.int64(3), shapes={"n": np.int64(2)})
-    assert report.results[0].inputs == ("x float32[2, 3, 6, 8]: made (standard normal), seed 3",)
+    assert report.results[0].inputs == ("x float32[2, 3, 6, 8]: made up (standard normal), seed 3",)
 
 
 def test_numpy_says_when_it_ran_for_lack_of_anything_else(monkeypatch):

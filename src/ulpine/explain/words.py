@@ -232,7 +232,7 @@ TEMPLATES: dict[Topic, str | Callable[..., str]] = {
     "moments": lambda got, exact: f"Its draw: {_moments(got)}. A right draw: {_moments(exact)}.",
     "type-alone": "This node delivers another type than it declares when run alone too.",
     "residual": lambda format, count: (
-        f"Proved at {count:,} of them: with the operands rounded to {format}, the residual collapses to rounding. "
+        f"Proved at {count:,} of them: the difference vanishes once the operands are rounded to {format}. "
         f"Each was then judged within {format}."
     ),
     "on-grid": "Every value that they deliver lies on {format}'s grid, within that format's rounding.",

@@ -70,7 +70,7 @@ class Recipe:
                 value, story = self.given[port.name].value, ", ".join(self.given[port.name].story)
             else:
                 value, how = _make(self.graph, port, shapes, rng)
-                story = f"made ({how}), seed {self.seed}"
+                story = f"made up ({how}), seed {self.seed}"
             form = f" {value.dtype.name}{shape_text(value.shape)}" if isinstance(value, np.ndarray) else ""
             feed[port.name] = value
             phrases.append(f"{port.name}{form}: {story}")

@@ -107,7 +107,8 @@ class _Watch:
 
 def _generation(watch: _Watch, own: Sequence[int], tokenizer: Tokenizer, prompt: str, ids: Sequence[int]) -> Generation:
     tokens = tuple(own or watch.tokens)
-    texts = (tokenizer.continuation(ids, side) for side in (tokens, watch.tokens))
+    sides = ([token for token in side if token not in tokenizer.stops] for side in (tokens, watch.tokens))
+    texts = (tokenizer.continuation(ids, side, special=True) for side in sides)
     errors = tuple(step.error or 0.0 for step in watch.steps)
     generation = Generation(prompt, next(texts), next(texts), tokens, tuple(watch.tokens), errors=errors)
     if watch.parting is None:

@@ -15,6 +15,7 @@ from ulpine.graph.data.text import Tokenizer
 from ulpine.graph.given import Fitted, Given
 from ulpine.graph.model import Graph
 from ulpine.graph.samples import Sample
+from ulpine.graph.sizes import is_past
 
 if TYPE_CHECKING:
     from ulpine.graph.data.pictures import PictureInput
@@ -54,7 +55,12 @@ class Reader:
             name, tokens = model.ids.name, self.tokenizer.encode(prompt, model.length)
             story = (*tokens.story, *[f"padded from {len(tokens.ids)}"] * (len(tokens.ids) < (model.length or 0)))
             feed = model.feed(tokens.ids, padding=self.tokenizer.padding)
-            return {key: Fitted(value, story if key == name else ("to suit the text",)) for key, value in feed.items()}
+            return {
+                key: Fitted(
+                    value, story if key == name else ("an empty cache" if is_past(key) else "to suit the text",)
+                )
+                for key, value in feed.items()
+            }
         if isinstance(sample.inputs, Path) and sample.is_picture:
             from ulpine.graph.data.pictures import picture_inputs
 

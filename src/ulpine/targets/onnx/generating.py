@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from ulpine.backends.runner import BackendRunner
 from ulpine.errors import NoReferenceError, UsageError
 from ulpine.explain.generation import JUMP, generate_both, with_cause
 from ulpine.graph.data.generating import Side
-from ulpine.graph.evaluate import evaluate
+from ulpine.graph.exact import ExactRunner
 from ulpine.graph.given import Fitted
 from ulpine.graph.samples import Sample
 from ulpine.judge.options import Progress
@@ -33,7 +32,7 @@ def judge_generation(
     reader, on_prompt = load.reader, tally.samples[sample.name]
     if on_prompt.error is None or (prompt := reader.prompt_of(sample)) is None:
         return
-    reference = Side(reader.text_model, partial(evaluate, load.graph))
+    reference = Side(reader.text_model, ExactRunner(load.graph))
     backend = Side(reader.text_model, BackendRunner(tally.backend, load.graph))
     try:
         with np.errstate(all="ignore"):
@@ -43,7 +42,7 @@ def judge_generation(
             Finding("undecided", "unchecked", (), f"float64 cannot generate: {error}", sample=sample.name)
         )
         return
-    del backend  # and its build
+    del reference, backend  # and the weights that they hold
     verdicts, is_refused = {0: on_prompt.verdict or "sound"}, False
     for index, (_, feed) in duet.feeds.items():
         if index:
@@ -64,5 +63,5 @@ def judge_generation(
     tally.samples[sample.name] = replace(duet.sample, name=sample.name, verdict=gravest(verdicts.values()))
     tally.result = replace(tally.result, generations=(*tally.result.generations, generation))
     if spared := len(generation.errors) - len(verdicts):
-        tally.tried(f"{spared:,} more steps by their logits and caches, beside float64")
+        tally.tried(f"the logits and caches of {spared:,} more, beside float64")
         tally.coarsen(2 * JUMP * max(generation.errors))

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from ulpine.errors import BackendError, UsageError
 from ulpine.explain.agreement import measure
+from ulpine.graph.exact import ExactRunner
 from ulpine.graph.given import names_text
 from ulpine.graph.samples import Sample
 from ulpine.judge.comparison import Tensors
@@ -70,7 +71,7 @@ class Sampling:
     def _screen(self, tallies: Sequence[Tally], probes: Probes) -> list[dict[int, Screened]]:
         """One float64 run serves all the backends."""
         graph = self.main.made.graph
-        exposed = probes.exposed_in(graph)
+        exposed = ExactRunner(probes.exposed_in(graph))
         screens = [Screen(tally.backend, graph, probes) for tally in tallies]
         found: list[dict[int, Screened]] = [{} for _ in tallies]
 
@@ -125,7 +126,9 @@ class Sampling:
         if not why and seen > max(USUAL * (tally.samples[name].error or 0.0), result.sensitivity or 0.0):
             graph, feed = loaded.made.graph, loaded.made.feed
             with suppress(BackendError):
-                again = measure(name, tally.backend.run(graph, feed).outputs[0], reference_run(graph, feed) or {}).error
+                again = measure(
+                    name, tally.backend.run(graph, feed).outputs[0], reference_run(ExactRunner(graph), feed) or {}
+                ).error
                 if seen <= USUAL * (again or 0.0):
                     return
             why = (

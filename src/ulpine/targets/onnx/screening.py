@@ -20,7 +20,6 @@ from ulpine.backends.runner import BackendRunner, Runner
 from ulpine.errors import BackendError, NoReferenceError
 from ulpine.explain.agreement import agreements, sample_result
 from ulpine.graph.cut import static_names
-from ulpine.graph.evaluate import evaluate
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.samples import Sample
 from ulpine.graph.trials.branches import turns_of
@@ -79,9 +78,9 @@ def form_of(loaded: Loaded) -> Hashable:
     return shapes, frozenset(turns_of(loaded.made))
 
 
-def reference_run(graph: Graph, feed: Tensors) -> Tensors | None:
-    with suppress(NoReferenceError), np.errstate(all="ignore"):
-        return evaluate(graph, feed)
+def reference_run(run: Runner, feed: Tensors) -> Tensors | None:
+    with suppress(NoReferenceError):
+        return run(feed)
     return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -53,7 +54,9 @@ class Tally:
         self.samples[sample] = _sample_result(sample, result)
         self._sightings += result.findings
         is_graver = PRECEDENCE.index(result.verdict) < PRECEDENCE.index(self.result.verdict)
-        self.result = merged(self.result, result)
+        told = set(map(_gist, self.result.notes))
+        fresh = tuple(note for note in result.notes if _gist(note) not in told)
+        self.result = merged(self.result, replace(result, notes=fresh))
         if is_graver and result.outputs:
             self.result = replace(self.result, inputs=result.inputs, outputs=result.outputs, outputs_of=sample)
 
@@ -93,6 +96,11 @@ class Tally:
             findings.append(Finding("undecided", "unchecked", (), reason, _same_on(others), sample=name))
         untried = (f"{name}: {reason}" for reason, names in self._left_out.items() for name in names)
         return replace(self.result, findings=tuple(findings), untried=(*untried, *self.result.untried))
+
+
+def _gist(note: str) -> str:
+    """Its first sentence without figures. Many samples give the same note, each with its own."""
+    return re.sub(r"[\d.,e+-]*\d", "", note.partition(". ")[0])
 
 
 def _same_on(samples: Sequence[str]) -> tuple[str, ...]:

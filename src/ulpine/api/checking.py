@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ulpine.api import llamas
 from ulpine.api.arguments import (
     Requirements,
     allowed_kinds,
@@ -69,7 +70,8 @@ def check(
 
     Args:
         model: a path, an `hf://` address, an `onnx.ModelProto` or its bytes; or a list of these. A
-            `torch.nn.Module` is exported, with `inputs` as its example, and held to its own outputs.
+            `torch.nn.Module` is exported, with `inputs` as its example, and held to its own outputs. A
+            .gguf file runs on llama.cpp.
         on: a backend as `--on` takes it, a `Backend` (which stays open), or a list. By default, all that are installed.
         inputs: arrays by name or by position, or a tensor file. Inputs that are left out are made from `seed`.
         samples: in place of `inputs`, a list of such sets, pictures or text files. A folder stands for its files.
@@ -105,6 +107,11 @@ def check(
         show=tuple(listed(show)),
         progress=progress_for(progress),
     )
+    named = listed(on)
+    if llamas.is_asked(models, named):
+        only_onnx: dict[str, object] = {"inputs": inputs, "samples": samples, "expected": expected, "shapes": shapes}
+        only_onnx |= {"gradients": gradients, "tokenizer": tokenizer, "preprocess": preprocess, "require": require}
+        return llamas.check(models, named, listed(prompt), tokens, options, timeout, only_onnx)
     given, answers = sample_entries(inputs, samples, expected)
     request = _Request(
         given,
@@ -118,7 +125,6 @@ def check(
         floors_of(require),
         options,
     )
-    named = listed(on)
     entries = named or default_specs()
     with ExitStack() as opened:
         backends = [opened.enter_context(backend_for(entry, timeout, or_dump=True)) for entry in entries]

@@ -20,7 +20,7 @@ from ulpine.paths import user_path
 
 @click.command(short_help="Judge whether backends compute a model right.")
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
-@options.on("Such as onnxruntime, onnxruntime:webgpu, openvino:cpu,precision=f32, wgpu or numpy. ")
+@options.on("Such as onnxruntime, onnxruntime:webgpu, openvino:cpu,precision=f32, ggml:vulkan, wgpu or numpy. ")
 @options.samples
 @options.prompt
 @options.tokens
@@ -69,7 +69,7 @@ def check(
 ) -> None:
     """Judge whether backends compute a model right.
 
-    MODEL is an ONNX file, hf://OWNER/REPO/PATH, or a folder of models to sweep.
+    MODEL is an ONNX or GGUF file, hf://OWNER/REPO/PATH, or a folder of models to sweep.
 
     Exits 0 if sound, 1 if wrong, imprecise, the model's fault or below --require, 2 on bad usage, and 3 if undecided.
     """

@@ -1,0 +1,106 @@
+"""Judging one eager call. Most pass their first comparison; the others go through all of the judge's stages."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ulpine.errors import NoReferenceError
+from ulpine.explain.findings import finding_of
+from ulpine.explain.pictures import error_maps
+from ulpine.judge.context import Context
+from ulpine.judge.faults import Failure, Fault
+from ulpine.judge.pipeline import Judgement, judge
+from ulpine.judge.precision.arithmetic import Precision
+from ulpine.judge.precision.proof import Rounded, confirm, judge_node
+from ulpine.judge.record import NodeCheck
+from ulpine.judge.reduce import smallest_failure
+from ulpine.judge.results import Finding, Place
+from ulpine.ops.aten.reference import REGISTERED
+from ulpine.targets.pytorch.call import CallTarget
+from ulpine.targets.pytorch.journal import Journal
+from ulpine.targets.pytorch.program import Program
+from ulpine.targets.pytorch.repro import Witness, lightened, precision_settings, with_script
+
+_REGISTER = "it is a custom operator; give it a reference with ulpine.register_reference"
+
+
+class Eager:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._likely: dict[str, Rounded] = {}  # by operator. It decides only what is tried first
+
+    @np.errstate(all="ignore")
+    def judge(self, target: CallTarget, place: Place) -> Precision:
+        """Enters the call in the journal, and gives the arithmetic that it was proved to use."""
+        journal, node, call = self._journal, target.node, target.call
+        if target.invocation.op.namespace not in ("aten", "prims") and node.op not in REGISTERED:
+            journal.unjudged([place], _REGISTER)
+            return Precision()
+        try:
+            likely = self._likely.get(node.op)
+            judged = confirm(call, target.got, Precision(), likely) if likely else None
+            judged = judged or judge_node(call, target.got, node.inputs, Precision())
+        except NoReferenceError as error:
+            journal.unjudged([place], str(error))
+            return Precision()
+        kinds = judged.precision.kinds
+        if judged.passes and judged.rounded and target.invocation.has_products:
+            self._likely[node.op] = judged.rounded
+        if judged.passes and all(journal.has(("imprecise", kind)) for kind in kinds):
+            journal.passed(place, NodeCheck.of(judged.comparisons), kinds, target.got[0])
+            for kind in kinds:
+                journal.extend(("imprecise", kind), [place])
+        elif journal.status(place) != "wrong":
+            return self._examine(target.kept(), place)
+        return judged.precision
+
+    def _examine(self, target: CallTarget, place: Place) -> Precision:
+        journal = self._journal
+        judgement = self._judgement(target)
+        context, outcome = judgement.context, judgement.outcome
+        (check,), precision = outcome.nodes.values(), context.precision[target.node]
+        verdicts = {fault.verdict for fault in outcome.faults}
+        if verdicts <= {"imprecise"}:
+            journal.passed(place, check, precision.kinds, target.got[0])
+        for fault in outcome.faults:
+            finding = replace(finding_of(context.trace.graph, fault, journal.options.allow), places=(place,))
+            key: tuple[object, ...] = (fault.verdict, fault.kind)
+            if fault.verdict != "imprecise":
+                journal.enter(place, "wrong" if fault.verdict == "wrong" else "unjudged", finding.cause, check, target.got[0])
+                key += (place.op, fault.cause.pattern)
+            is_new = not journal.has(key) and not finding.allowed
+            journal.add(key, self._completed(finding, fault, context, target) if is_new else finding)
+        return precision
+
+    def _judgement(self, target: CallTarget) -> Judgement:
+        """The operands are the kernel's own, so a wrong result stays wrong even if the kernel is right a second time."""
+        judgement = judge(target, self._journal.options, {})
+        if any(fault.kind == "unjudged" for fault in judgement.outcome.faults):
+            once = replace(target, can_replay=False)
+            vars(once)["node"] = target.node
+            return judge(once, self._journal.options, {})
+        return judgement
+
+    def _completed(self, finding: Finding, fault: Fault, context: Context, target: CallTarget) -> Finding:
+        if target.invocation.draws or fault.failure is None:  # no element of a draw is wrong, and none is expected
+            return finding
+        return with_call_repro(replace(finding, maps=error_maps(fault)), fault.failure, context, target, self._journal)
+
+
+def with_call_repro(finding: Finding, failure: Failure, context: Context, target: CallTarget, journal: Journal) -> Finding:
+    if journal.options.out is None:
+        return finding
+    small = smallest_failure(context, failure)
+
+    def witness(program: Program, shown: Failure) -> Witness:
+        comparisons = [replace(c, name=c.name.removeprefix("new ")) for c in shown.comparisons]
+        return Witness(program, comparisons, settings=precision_settings())
+
+    def fails(program: Program) -> Witness | None:
+        operands = {name: one.layout.read(one.memory.values) for name, one in program.inputs.items()}
+        shown = context.failure(small.subgraph.with_operands(operands), small.test)
+        return witness(program, shown) if shown else None
+
+    return with_script(finding, lightened(witness(target.program(small.subgraph), small), fails), journal)

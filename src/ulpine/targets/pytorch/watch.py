@@ -1,0 +1,75 @@
+"""Watching a program: every eager call goes to the judge, and every call of a compiled region too."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ulpine.ops.aten import schema
+from ulpine.ops.aten.schema import Op
+from ulpine.targets.pytorch.adjoint import Adjoints
+from ulpine.targets.pytorch.dispatch import CallMode, Pending, computes
+from ulpine.targets.pytorch.eager import Eager
+from ulpine.targets.pytorch.guard import contained
+from ulpine.targets.pytorch.journal import Journal
+from ulpine.targets.pytorch.nonfinite import NonFinite
+from ulpine.targets.pytorch.sites import Sites
+from ulpine.targets.pytorch.tensors import tensors_in
+
+
+class Watch(CallMode):
+    def __init__(self, journal: Journal) -> None:
+        super().__init__()
+        self.journal, self.sites = journal, Sites()
+        self.eager, self.nonfinite = Eager(journal), NonFinite(journal)
+        self._adjoints = Adjoints(journal)
+        self._process = os.getpid()
+        self.is_on = True  # a backward pass restores the modes under which it began
+
+    @property
+    def is_watching(self) -> bool:
+        """A data loader's forked workers inherit the mode."""
+        return self.is_on and os.getpid() == self._process
+
+    def opaque(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.is_watching:
+            place = self.journal.place(f"higher_order.{op.name()}", self.sites.here())
+            self.journal.unjudged([place], "the calls inside it cannot be seen")
+        return op(*args, **kwargs)
+
+    def handle(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not self.is_watching or torch._guards.active_fake_mode():
+            return op(*args, **kwargs)
+        site, arguments = self.sites.here(), schema.by_name(op, args, kwargs)
+        tensors = tensors_in(*arguments.values())
+        if not computes(op) or any(x.is_meta for x in tensors) or str(arguments.get("device")) == "meta":
+            returned = op(*args, **kwargs)
+            self.nonfinite.viewed(tensors_in(returned) if schema.is_view(op) else ())
+            return returned
+        place, pending = self.journal.place(schema.name_of(op), site), None
+        with contained(self.journal, [place]):
+            if op is torch.ops.aten.ones_like.default and self.nonfinite.holds(args[0]) and _starts_backward():
+                self.nonfinite.reaches(args[0], "the loss")
+            pending = Pending(op, arguments)
+        returned = op(*args, **kwargs)
+        self.journal.tally["eager call"] += 1
+        with contained(self.journal, [place]):
+            for part in pending.parts(returned) if pending else ():
+                target = part.target()
+                self.journal.devices.update(x.device for x in tensors_in(part.outputs))
+                self.eager.judge(target, place)
+                self.nonfinite.observe(target, part.operands, part.outputs, place, site.is_gradient)
+                self._adjoints.test(part.invocation, place)
+        return returned
+
+
+def _starts_backward() -> bool:
+    """Whether autograd is making the first gradient, a one that is shaped like the loss."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not torch.autograd._make_grads.__code__:
+        frame = frame.f_back
+    return frame is not None

@@ -21,7 +21,9 @@ def audited(folder, out):
     import ulpine
 
     facts, case = json.loads((folder / "case.json").read_text()), runpy.run_path(str(folder / "case.py"))
-    program = torch.compile(case["program"], dynamic=facts["dynamic"]) if facts["mode"] == "compile" else case["program"]
+    program = (
+        torch.compile(case["program"], dynamic=facts["dynamic"]) if facts["mode"] == "compile" else case["program"]
+    )
     inputs = case["inputs"]()
     with ulpine.audit(out=out) as audit:
         results = program(*inputs)
@@ -40,7 +42,7 @@ def audited(folder, out):
         if finding.repro:
             size = sum(path.stat().st_size for path in Path(finding.repro).iterdir())
             run = subprocess.run([sys.executable, Path(finding.repro, "repro.py")], capture_output=True, text=True)
-            print(f"     repro: {size:,} bytes, exit {run.returncode}, {(run.stdout or run.stderr[-300:]).splitlines()[0]}")
+            print(f"     repro: {size:,} bytes, exit {run.returncode}, {(run.stdout or run.stderr[-300:])!r:.90}")
     print(f"     {sum(os.times()[:4]):.0f} CPU s", flush=True)
     return is_right
 
@@ -53,7 +55,9 @@ def main():
     options = parser.parse_intermixed_args()
     if (options.folder / "case.json").exists():
         sys.exit(not audited(options.folder, options.out))
-    cases = [options.folder / name for name in options.names] or sorted(p.parent for p in options.folder.glob("*/case.json"))
+    cases = [options.folder / name for name in options.names] or sorted(
+        p.parent for p in options.folder.glob("*/case.json")
+    )
     command = [sys.executable, "-m", __spec__.name, *["--out", options.out] * bool(options.out)]
     passed = sum(not subprocess.run([*command, case]).returncode for case in cases)
     print(f"{passed} of {len(cases)} cases pass")

@@ -71,7 +71,9 @@ def main():
     for info in op_db:
         if dtype not in info.supported_dtypes(options.device) or (options.names and info.name not in options.names):
             continue
-        backward = options.backward and info.supports_autograd and dtype in info.supported_backward_dtypes(options.device)
+        backward = (
+            options.backward and info.supports_autograd and dtype in info.supported_backward_dtypes(options.device)
+        )
         tally.entry, samples = info.name, list(info.sample_inputs(options.device, dtype, requires_grad=backward))
         for sample in samples[:: -(-len(samples) // options.samples) or 1]:
             try:

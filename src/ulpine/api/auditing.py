@@ -34,7 +34,7 @@ def audit(
     """Judges the PyTorch code in a `with` block, eager or compiled. Afterwards, `report` has the verdict.
 
     Args:
-        steps: the optimiser steps to judge, as "A:B" or a range, counted from 0 within the block. By default, all of it.
+        steps: the optimiser steps to judge, as "A:B" or a range, from 0 within the block. By default, all of it.
         allow: kinds of `imprecise` finding that leave the exit code alone, such as "tf32".
         out: a folder for repros. Without it none are written.
     """

@@ -54,7 +54,11 @@ def audit_script(
         if (refusal := Path(folder, "refusal")).exists():
             raise UsageError(refusal.read_text(encoding="utf-8"))
         saved = Path(folder, "report.json")
-        result = Report.from_json(saved.read_bytes()).results[0] if saved.exists() else Result(program, "pytorch", None, (), ())
+        result = (
+            Report.from_json(saved.read_bytes()).results[0]
+            if saved.exists()
+            else Result(program, "pytorch", None, (), ())
+        )
         return Report((_with_ending(result, status, Path(folder)),))
 
 

@@ -40,7 +40,8 @@ def audit(
 
     ARGUMENTS go to the program.
 
-    Exits 0 if sound, 1 if wrong, imprecise or the model's fault, 2 on bad usage, and 3 if undecided or the program fails.
+    Exits 0 if sound, 1 if wrong, imprecise or the model's fault, 2 on bad usage, and 3 if undecided.
+    A program that fails is undecided.
     """
     from ulpine.api.scripts import audit_script
 

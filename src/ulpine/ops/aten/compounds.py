@@ -86,7 +86,9 @@ def embedding_bag_backward(grad: Tensor, indices: Tensor, offsets: Tensor, mode:
         filled = bags.unique()
         return table.scatter_add(0, a["maximum_indices"][filled].long(), grad[filled])
     rows = (grad / sizes if mode == _MEAN else grad)[bags]
-    return table.index_add(0, indices[counted], rows if a["per_sample_weights"] is None else rows * a["per_sample_weights"][counted, None])
+    return table.index_add(
+        0, indices[counted], rows if a["per_sample_weights"] is None else rows * a["per_sample_weights"][counted, None]
+    )
 
 
 @formula("_embedding_bag_per_sample_weights_backward")
@@ -116,7 +118,9 @@ def householder_product(input: Tensor, tau: Tensor) -> Tensor:
 
 @formula("ormqr")
 def times_reflections(self: Tensor, input2: Tensor, input3: Tensor, left: bool, transpose: bool) -> Tensor:
-    return _reflected(self, input2, input3, transpose) if left else _reflected(self, input2, input3.mT, not transpose).mT
+    return (
+        _reflected(self, input2, input3, transpose) if left else _reflected(self, input2, input3.mT, not transpose).mT
+    )
 
 
 def _reflected(packed: Tensor, tau: Tensor, x: Tensor, transposed: bool) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,13 @@ for _names, _exact in {
     rule(_names, "float", slice(2))(_special(_exact, floor=True))
 
 
-def _polynomial(first: Callable[[Array], Any], step: Callable[[int, Array, Array, Array], Array]) -> Callable[..., Term]:
+rule("special_zeta", "float", slice(2))(_special(special.zeta, floor=False))
+rule("polygamma", "float", slice(1, 2))(lambda n, x: _special(partial(special.polygamma, n), floor=True)(x))
+
+
+def _polynomial(
+    first: Callable[[Array], Any], step: Callable[[int, Array, Array, Array], Array]
+) -> Callable[..., Term]:
     """An orthogonal polynomial by its recurrence. Each step rounds at the size of the largest value so far."""
 
     def values(x: Array, degree: Array) -> tuple[Array, Array]:
@@ -102,7 +109,9 @@ def _polynomial(first: Callable[[Array], Any], step: Callable[[int, Array, Array
 
 def _chebyshev(kind: str, scale: int, shift: int) -> Callable[..., Term]:
     slope, start = {"t": (1, 0), "u": (2, 0), "v": (2, -1), "w": (2, 1)}[kind]
-    return _polynomial(lambda x: slope * (scale * x + shift) + start, lambda _, x, p, q: 2 * (scale * x + shift) * p - q)
+    return _polynomial(
+        lambda x: slope * (scale * x + shift) + start, lambda _, x, p, q: 2 * (scale * x + shift) * p - q
+    )
 
 
 _POLYNOMIALS = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpine.numerics.formats import Array
+from ulpine.numerics.formats import Array, is_float
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.aten.movement import filled
 from ulpine.ops.aten.pointwise import divide_and_round, mul
@@ -95,15 +95,23 @@ def _reduced(x: Term, places: Array, values: Term, how: str | None, include_self
     if how is None:
         return put(x, places, values)
     if not include_self:
-        limits = (-np.inf, np.inf) if x.value.dtype.kind == "f" else (values.value.min(initial=0), values.value.max(initial=0))
+        limits = (
+            (-np.inf, np.inf)
+            if x.value.dtype.kind == "f"
+            else (values.value.min(initial=0), values.value.max(initial=0))
+        )
         neutral = {"amax": limits[0], "amin": limits[1], "prod": 1}.get(how, 0)
         x = put(x, np.unique(places), Term(np.asarray(neutral, x.value.dtype)))
     if how in ("sum", "add"):
         return accumulate(x, places, values)
-    counts = np.maximum(np.bincount(places.reshape(-1), minlength=x.value.size) + include_self, 1).reshape(x.value.shape)
+    counts = np.maximum(np.bincount(places.reshape(-1), minlength=x.value.size) + include_self, 1).reshape(
+        x.value.shape
+    )
     if how == "mean":
         total = accumulate(x, places, values)
-        return total / Term(counts.astype(float)) if x.value.dtype.kind == "f" else divide_and_round(total, Term(counts))
+        return (
+            total / Term(counts.astype(float)) if x.value.dtype.kind == "f" else divide_and_round(total, Term(counts))
+        )
     function = {"amax": np.maximum, "amin": np.minimum}.get(how, np.multiply)
 
     def applied(start: Array, terms: Array, function: np.ufunc = function) -> Array:
@@ -185,6 +193,25 @@ def embedding_backward(gradient: Term, indices: Term, rows: int, padding: int, b
     table = np.full(rows, len(used))
     table[used] = np.arange(len(used))
     return sums[table]
+
+
+@rule("histc", "like")
+def histogram(x: Term, bins: int, low: float, high: float) -> Term:
+    """An element that lies within rounding of an edge may fall on either side."""
+    values = wide(x).value.ravel()
+    low, high = (low, high) if low != high or not values.size else (values.min(), values.max())
+    low, high = (low - 1, high + 1) if low == high else (low, high)
+    places = (values[(values >= low) & (values <= high)] - low) / (high - low) * bins
+
+    def counts(shift: float) -> Array:
+        return np.bincount(np.clip(places + shift, 0, bins - 1).astype(int), minlength=bins).astype(float)
+
+    def slack(r: Rounding) -> Array:
+        doubt = (DIVISION + 2) * r.u * bins * max(abs(low), abs(high), high - low) / (high - low)
+        at_edges = counts(-doubt).cumsum() - counts(doubt).cumsum()
+        return np.asarray(at_edges + np.roll(at_edges, 1))
+
+    return Term(counts(0), slack=slack if is_float(x.value.dtype) else None)
 
 
 @rule("bincount")

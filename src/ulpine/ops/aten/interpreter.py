@@ -24,7 +24,10 @@ from ulpine.ops.aten.rule import FORMULAS, RULES, Rule, Updates, wide
 from ulpine.ops.aten.schema import PLACEMENT, Op, Tensor, base_name, functional, listed, mapped
 from ulpine.ops.term import Term, joined
 
-_PRIMS = {"convert_element_type": lambda x, dtype: x.to(dtype, copy=True), "clone": lambda x, **_: x.clone()}
+_PRIMS: dict[str, Any] = {
+    "convert_element_type": lambda x, dtype: x.to(dtype, copy=True),
+    "clone": lambda x, **_: x.clone(),
+}
 
 
 def array_of(tensor: Tensor) -> Array:
@@ -103,14 +106,16 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
 
     def apply(self, op: Op, arguments: Mapping[str, Any]) -> Any:
         name = base_name(op)
-        if name == "_local_scalar_dense":
+        if name in ("_local_scalar_dense", "item"):
             return wide(self.term(arguments["self"])).value.item()
         if self._open and schema.draws(op, arguments):
             raise NoReferenceError("the kernel does not hand out its draws")
         if outs := schema.outs_of(op):
             results = listed(self._pure(op, {k: v for k, v in arguments.items() if k not in outs}))
             targets = listed([arguments[out] for out in outs])
-            return [self._write_out(*pair) for pair in zip(targets, results, strict=False)][0]
+            for out, values in zip(targets, results, strict=False):
+                self._write_out(out, values)
+            return targets[0] if len(targets) == 1 else tuple(targets)
         if name in FORMULAS or not schema.is_in_place(op) or schema.is_view(op):
             return self._pure(op, arguments)
         return self.write(listed(arguments["self"])[0], listed(self._pure(op, arguments))[0])
@@ -155,7 +160,7 @@ class Interpreter(TorchDispatchMode):  # type: ignore[misc]
     def follow(self, function: Any, op: Op, arguments: Mapping[str, Any]) -> Any:
         """Runs a reference that the user wrote."""
         args, kwargs = schema.by_position(op, arguments)
-        with self._following(op), _InPyTorch():
+        with self._following(op), torch._C._EnableTorchFunction(), _InPyTorch():
             return function(*args, **kwargs)
 
     def _primitive(self, rule: Rule, op: Op, arguments: Mapping[str, Any]) -> Any:

@@ -36,6 +36,8 @@ _TRAITS = {
     Trait.SHAPE: "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full",
     Trait.BROADCASTS: "add sub mul div pow maximum minimum",
     Trait.CONVOLVES: "convolution _convolution convolution_backward",
+    Trait.COMPOUND: "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward "
+    "_native_multi_head_attention _transformer_encoder_layer_fwd mkldnn_rnn_layer mkldnn_rnn_layer_backward",
     Trait.BIAS: "convolution addmm baddbmm",
 }
 _TRAITS_OF: dict[str, Trait] = {}
@@ -102,7 +104,9 @@ class Invocation:
 
     def returning(self, results: Sequence[Any]) -> Invocation:
         present = [(at, x) for at, x in enumerate(results) if isinstance(x, torch.Tensor | bool)]
-        return replace(self, count=len(results), returned=tuple((at, getattr(x, "dtype", torch.bool)) for at, x in present))
+        return replace(
+            self, count=len(results), returned=tuple((at, getattr(x, "dtype", torch.bool)) for at, x in present)
+        )
 
     def bound(self, operands: Sequence[Any]) -> dict[str, Any]:
         """The arguments, with these in the slots."""
@@ -118,7 +122,11 @@ class Invocation:
         settings = self.arguments.keys() & defaults.keys() - tensors - schema.PLACEMENT
         attrs = {name: self.arguments[name] for name in sorted(settings) if self.arguments[name] != defaults[name]}
         traits = _TRAITS_OF.get(base_name(self.op), Trait(0))
-        if base_name(self.op) in ("add", "sub") and not attrs and [s.dtype.is_floating_point for s in self.slots] == [1, 1]:
+        if (
+            base_name(self.op) in ("add", "sub")
+            and not attrs
+            and [s.dtype.is_floating_point for s in self.slots] == [1, 1]
+        ):
             traits |= Trait.ADDS
         if self.arguments.get("rounding_mode"):
             traits |= Trait.STEP
@@ -127,7 +135,9 @@ class Invocation:
         return node_of(label, inputs, outputs, record, attrs)
 
 
-def node_of(label: str, inputs: Sequence[str], outputs: Sequence[str], record: Record, attrs: Mapping[str, Any]) -> Node:
+def node_of(
+    label: str, inputs: Sequence[str], outputs: Sequence[str], record: Record, attrs: Mapping[str, Any]
+) -> Node:
     return Node(label, label, record.op, DOMAIN, 1, tuple(inputs), tuple(outputs), attrs, (), _PROTO, record)
 
 

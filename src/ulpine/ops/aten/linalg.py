@@ -10,11 +10,10 @@ import numpy as np
 from scipy import linalg
 
 from ulpine.numerics.formats import Array, format_of
-from ulpine.numerics.rounding import Rounding
 from ulpine.ops.aten.pointwise import absolute
 from ulpine.ops.aten.rule import open_choice, pointwise, rule
 from ulpine.ops.curves import LOG
-from ulpine.ops.matmul import determinant_of
+from ulpine.ops.matmul import determinant_of, elimination_error
 from ulpine.ops.term import Term, both
 
 # LAPACK's own tests hold the residual of a factorisation to 30·n·ε of the norm, and ε is 2u.
@@ -25,11 +24,6 @@ def _t(x: Term) -> Term:
     return x.moved(lambda a: a.mT)
 
 
-def _elimination(a: Array, r: Rounding) -> Array:
-    """Elimination is exact for a matrix that is off by a sum's error. Pivoting keeps that near each column's size."""
-    return np.broadcast_to((r.sum_of(a.shape[-1]) + 2 * r.u) * np.abs(a).sum(-2, keepdims=True), a.shape)
-
-
 def solved(a: Term, b: Term, left: bool = True) -> Term:
     if not left:
         return _t(solved(_t(a), _t(b)))
@@ -38,7 +32,7 @@ def solved(a: Term, b: Term, left: bool = True) -> Term:
     def carry(of_a: Array | None, of_b: Array | None) -> Array:
         return np.asarray(reach @ np.broadcast_to(both(None if of_a is None else of_a @ np.abs(x), of_b), x.shape))
 
-    return Term(x, (a, b), carry, lambda r: carry(_elimination(a.value, r), None))
+    return Term(x, (a, b), carry, lambda r: carry(elimination_error(a.value, r), None))
 
 
 def _identity(a: Term) -> Term:
@@ -56,7 +50,9 @@ def _triangle(a: Term, upper: bool, unit: bool = False) -> Term:
 
 
 rule("linalg_inv_ex")(lambda a, **_: [solved(a, _identity(a)), _fine(a)])
-rule("linalg_solve_triangular")(lambda a, b, upper, left, unitriangular: solved(_triangle(a, upper, unitriangular), b, left))
+rule("linalg_solve_triangular")(
+    lambda a, b, upper, left, unitriangular: solved(_triangle(a, upper, unitriangular), b, left)
+)
 rule("_linalg_det")(lambda a: [determinant_of(a)])
 rule("_linalg_slogdet")(lambda a: [pointwise(np.sign)(det := determinant_of(a)), LOG(absolute(det))])
 
@@ -111,7 +107,9 @@ def lu_solve(packed: Term, pivots: Term, b: Term, left: bool, adjoint: bool) -> 
 def _is_near(got: Array, exact: Array, u: float, size: Array | None = None) -> bool:
     """Whether each matrix is as near as a stable method leaves it, given the `size` of what was multiplied."""
     norm = np.abs(exact if size is None else size).max((-1, -2), keepdims=True, initial=0)
-    return got.shape == exact.shape and bool(np.all(np.abs(got - exact) <= _RESIDUAL * max(exact.shape[-2:]) * u * norm))
+    return got.shape == exact.shape and bool(
+        np.all(np.abs(got - exact) <= _RESIDUAL * max(exact.shape[-2:]) * u * norm)
+    )
 
 
 def _is_orthonormal(q: Array, u: float) -> bool:
@@ -119,7 +117,7 @@ def _is_orthonormal(q: Array, u: float) -> bool:
     return _is_near(gram, np.broadcast_to(np.eye(q.shape[-1]), gram.shape), u)
 
 
-def _verified(a: Term, factors: Sequence[Array | None], is_right: Callable[..., bool]) -> list[Term | None]:
+def _verified(factors: Sequence[Array | None], is_right: Callable[..., bool]) -> list[Term | None]:
     """`is_right` takes the unit roundoff and the kernel's results, with floats in float64."""
 
     def chosen(index: int, own: Array) -> Term:
@@ -127,7 +125,7 @@ def _verified(a: Term, factors: Sequence[Array | None], is_right: Callable[..., 
             wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in got]
             return got[index] if is_right(format_of(got[0].dtype).u, *wide) else own
 
-        return open_choice(Term(own, (a,), lambda error: np.full(own.shape, np.inf)), choose, takes_all=True)
+        return open_choice(Term(own), choose, takes_all=True)
 
     return [None if own is None else chosen(index, np.asarray(own)) for index, own in enumerate(factors)]
 
@@ -146,7 +144,7 @@ def cholesky(a: Term, upper: bool, **_: Any) -> list[Term | None]:
         is_formed = not np.triu(lower, 1).any() and (np.diagonal(lower, 0, -1, -2) > 0).all()
         return bool(is_formed) and _is_near(lower @ lower.mT, whole, u)
 
-    return [*_verified(a, [np.linalg.cholesky(whole, upper=upper)], is_right), _fine(a)]
+    return [*_verified([np.linalg.cholesky(whole, upper=upper)], is_right), _fine(a)]
 
 
 @rule("linalg_qr")
@@ -157,7 +155,7 @@ def qr(a: Term, mode: str) -> list[Term | None]:
         return not np.tril(r, -1).any() and _is_orthonormal(q, u) and _is_near(q @ r, a.value, u)
 
     q, r = np.linalg.qr(a.value, "complete" if mode == "complete" else "reduced")
-    return _verified(a, [None if mode == "r" else q, r], is_right)
+    return _verified([None if mode == "r" else q, r], is_right)
 
 
 @rule("_linalg_eigh")
@@ -167,9 +165,11 @@ def eigh(a: Term, triangle: str, has_vectors: bool) -> list[Term | None]:
 
     def is_right(u: float, w: Array, v: Array) -> bool:
         are_values = _is_near(w[..., None], values[..., None], u)
-        return are_values and (not has_vectors or (_is_orthonormal(v, u) and _is_near(v * w[..., None, :] @ v.mT, whole, u)))
+        return are_values and (
+            not has_vectors or (_is_orthonormal(v, u) and _is_near(v * w[..., None, :] @ v.mT, whole, u))
+        )
 
-    return _verified(a, [values, vectors if has_vectors else None], is_right)
+    return _verified([values, vectors if has_vectors else None], is_right)
 
 
 @rule("_linalg_svd")
@@ -177,12 +177,12 @@ def svd(a: Term, is_full: bool, has_vectors: bool, **_: Any) -> list[Term | None
     left, values, right = np.linalg.svd(a.value, is_full)
 
     def is_right(u: float, p: Array, s: Array, q: Array) -> bool:
-        if not _is_near(s[..., None], values[..., None], u) or not has_vectors:
-            return _is_near(s[..., None], values[..., None], u)
+        if not (are_values := _is_near(s[..., None], values[..., None], u)) or not has_vectors:
+            return are_values
         product = p[..., : s.shape[-1]] * s[..., None, :] @ q[..., : s.shape[-1], :]
         return _is_orthonormal(p, u) and _is_orthonormal(q.mT, u) and _is_near(product, a.value, u)
 
-    return _verified(a, [left if has_vectors else None, values, right if has_vectors else None], is_right)
+    return _verified([left if has_vectors else None, values, right if has_vectors else None], is_right)
 
 
 def _is_lu(a: Array, u: float, rows: Array, lower: Array, upper: Array) -> bool:
@@ -190,7 +190,7 @@ def _is_lu(a: Array, u: float, rows: Array, lower: Array, upper: Array) -> bool:
 
 
 @rule("linalg_lu_factor_ex")
-def lu_factor(a: Term, pivot: bool, **_: Any) -> list[Term | None]:
+def lu_factor(a: Term, pivot: bool, **_: Any) -> list[Any]:
     packed, pivots = np.zeros(a.value.shape), np.zeros((*a.value.shape[:-2], min(a.value.shape[-2:])), np.int32)
     for at in np.ndindex(a.value.shape[:-2]) if a.value.size else ():
         packed[at], pivots[at], _ = linalg.lapack.dgetrf(a.value[at])
@@ -198,13 +198,17 @@ def lu_factor(a: Term, pivot: bool, **_: Any) -> list[Term | None]:
     def is_right(u: float, own: Array, swaps: Array, _: Array) -> bool:
         return _is_lu(a.value, u, *(factor.value for factor in lu_unpack(Term(own), Term(swaps))))
 
-    return _verified(a, [packed, pivots + 1], is_right)
+    return _verified([packed, pivots + 1], is_right)
 
 
 @rule("linalg_lu")
 def lu(a: Term, pivot: bool) -> list[Term | None]:
     def is_right(u: float, rows: Array, lower: Array, upper: Array) -> bool:
         is_formed = not np.triu(lower, 1).any() and not np.tril(upper, -1).any()
-        return is_formed and (not pivot or _is_orthonormal(rows, 0)) and _is_lu(a.value, u, rows if pivot else np.eye(lower.shape[-2]), lower, upper)
+        return (
+            is_formed
+            and (not pivot or _is_orthonormal(rows, 0))
+            and _is_lu(a.value, u, rows if pivot else np.eye(lower.shape[-2]), lower, upper)
+        )
 
-    return _verified(a, [factor.value for factor in lu_unpack(*lu_factor(a, pivot))], is_right)
+    return _verified([factor.value for factor in lu_unpack(*lu_factor(a, pivot))], is_right)

@@ -71,6 +71,11 @@ def repeat(x: Term, repeats: Sequence[int]) -> Term:
     return x.moved(lambda a: np.tile(a, repeats))
 
 
+@rule("roll", "like")
+def roll(x: Term, shifts: Sequence[int], dims: Sequence[int] = ()) -> Term:
+    return x.moved(lambda a: np.roll(a, shifts, tuple(dims) or None)) if x.value.ndim else x
+
+
 rule("tril", "like")(lambda x, diagonal=0: x.moved(lambda a: np.tril(a, diagonal)))
 rule("triu", "like")(lambda x, diagonal=0: x.moved(lambda a: np.triu(a, diagonal)))
 rule("repeat_interleave.Tensor", "like")(lambda n, **_: Term(np.repeat(np.arange(n.value.size), n.value)))

@@ -51,7 +51,9 @@ def sgd(**a: Any) -> None:
     if start := _start(a):
         parameter, gradient = start
         for buffer in a["momentum_buffer_list"]:
-            buffer.copy_(gradient if a["is_first_step"] else buffer * a["momentum"] + gradient * _complement(a["dampening"]))
+            buffer.copy_(
+                gradient if a["is_first_step"] else buffer * a["momentum"] + gradient * _complement(a["dampening"])
+            )
             gradient = gradient + buffer * a["momentum"] if a["nesterov"] else buffer
         parameter.sub_(gradient * a["lr"])
 

@@ -15,7 +15,7 @@ from ulpine.ops.term import DIVISION, Bound, Term, both
 
 _BOTH = slice(2)
 
-for _names, _function in {
+_PREDICATES: dict[str, Any] = {
     "eq": np.equal,
     "ne": np.not_equal,
     "lt": np.less,
@@ -31,10 +31,11 @@ for _names, _function in {
     "isposinf": lambda x: x == np.inf,
     "isneginf": lambda x: x == -np.inf,
     "signbit": np.signbit,
-}.items():
+}
+for _names, _function in _PREDICATES.items():
     rule(_names, "compared", _BOTH)(pointwise(_function))
 
-for _names, _function in {
+_EXACT: dict[str, Any] = {
     "maximum max.other": np.maximum,
     "minimum min.other": np.minimum,
     "clamp_min": np.maximum,
@@ -56,7 +57,8 @@ for _names, _function in {
     "gcd": np.gcd,
     "lcm": np.lcm,
     "fmod": np.fmod,
-}.items():
+}
+for _names, _function in _EXACT.items():
     rule(_names, "promoted", _BOTH)(pointwise(_function))
 
 rule("copysign", "float", _BOTH)(pointwise(np.copysign))
@@ -152,7 +154,9 @@ def clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
 def where(condition: Term, a: Term, b: Term) -> Term:
     def carry(in_doubt: Array | None, of_a: Array | None, of_b: Array | None) -> Array:
         error = np.where(condition.value, both(of_a), both(of_b))
-        return error if in_doubt is None else np.where(in_doubt, both(np.abs(a.value - 1.0 * b.value), of_a, of_b), error)
+        return (
+            error if in_doubt is None else np.where(in_doubt, both(np.abs(a.value - 1.0 * b.value), of_a, of_b), error)
+        )
 
     return Term(np.where(condition.value, a.value, b.value), (condition, a, b), carry)
 
@@ -165,6 +169,14 @@ def masked_fill(x: Term, mask: Term, value: Any) -> Term:
 @rule("threshold_backward", "promoted", _BOTH)
 def threshold_backward(gradient: Term, x: Term, threshold: float) -> Term:
     return where(pointwise(np.less_equal)(x, number(threshold)), number(0), gradient)
+
+
+@rule("frexp", "held")
+def fraction_and_exponent(x: Term) -> list[Term]:
+    return [Term(np.asarray(part)) for part in np.frexp(x.value.astype(np.float64))]
+
+
+rule("nextafter", "held")(lambda x, towards: Term(np.asarray(np.nextafter(x.value, towards.value))))
 
 
 @rule("isin", "compared", _BOTH)

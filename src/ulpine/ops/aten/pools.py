@@ -46,7 +46,9 @@ def _largest(x: Term, windows: Sequence[Array]) -> list[Term]:
 
 
 def _pool(rank: int, x: Term, kernel: Any, stride: Any, pad: Any, dilation: Any, ceil_mode: bool) -> list[Term]:
-    settings = zip(x.value.shape[-rank:], *(each(s, rank) for s in (kernel, stride or kernel, pad, dilation)), strict=True)
+    settings = zip(
+        x.value.shape[-rank:], *(each(s, rank) for s in (kernel, stride or kernel, pad, dilation)), strict=True
+    )
     return _largest(x, [window_places(n, k, s, p, d, ceil_mode) for n, k, s, p, d in settings])
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from ulpine.numerics.formats import Array
 from ulpine.ops import summation
 from ulpine.ops.aten.pointwise import add, mul
+from ulpine.ops.aten.reductions import in_stages, total
 from ulpine.ops.aten.rule import each, literal, rule, wide
 from ulpine.ops.conv import convolve, convolve_transposed, transposed_axes
 from ulpine.ops.matmul import scaled_matmul
@@ -48,7 +49,18 @@ def _forward(x: Term, w: Term, attrs: dict[str, Any], bias: Term | None = None) 
 def _transposed(x: Term, w: Term, attrs: dict[str, Any], bias: Term | None = None) -> Term:
     axes, groups = transposed_axes(attrs, x.value.shape[2:], w.value.shape[2:]), attrs["group"]
     terms = math.prod(w.value.shape[2:]) * len(w.value) // groups
-    return summation.products(partial(convolve_transposed, axes=axes, groups=groups), x, w, terms, bias)
+    bilinear, taps = partial(convolve_transposed, axes=axes, groups=groups), math.prod(w.value.shape[2:])
+
+    def sizes() -> Array:
+        """Of each tap's share, which is a sum over the channels."""
+        inputs = x.value.reshape(len(x.value), groups, len(w.value) // groups, -1)
+        shares = np.abs(w.value.reshape(groups, inputs.shape[2], -1).mT @ inputs)
+        channels = groups * w.value.shape[1]
+        picks = np.tile(np.eye(taps), (channels, 1)).reshape(-1, 1, *w.value.shape[2:])
+        placed = convolve_transposed(shares.reshape(len(shares), -1, *x.value.shape[2:]), picks, axes, channels)
+        return np.asarray(placed + (np.abs(bias.value) if bias else 0))
+
+    return in_stages(summation.products(bilinear, x, w, terms, bias), sizes, taps)
 
 
 def _correlated(gradient: Array, x: Array, shape: Sequence[int], attrs: dict[str, Any]) -> Array:
@@ -60,6 +72,15 @@ def _correlated(gradient: Array, x: Array, shape: Sequence[int], attrs: dict[str
     for tap in np.ndindex(*shape[2:]):
         np.matmul(rows, view[(..., *tap)].swapaxes(0, 1).reshape(groups, shape[1], -1).swapaxes(1, 2), out=y[tap])
     return np.moveaxis(y.reshape(*shape[2:], *shape[:2]), (-2, -1), (0, 1)).copy()
+
+
+def _of_filters(gradient: Term, x: Term, bilinear: summation.Bilinear) -> Term:
+    def sizes() -> Array:
+        return np.asarray(
+            sum(np.abs(bilinear(g[None], one[None])) for g, one in zip(gradient.value, x.value, strict=True))
+        )
+
+    return in_stages(summation.products(bilinear, gradient, x, gradient.value[:, 0].size), sizes, len(x.value))
 
 
 @rule("convolution _convolution")
@@ -84,7 +105,7 @@ def convolution_backward(gradient: Term, x: Term, w: Term, _: Any, *settings: An
         results[0] = _transposed(gradient, w, {**attrs, "output_padding": extra})
     if wanted[1]:
         a, b = (x, gradient) if is_transposed else (gradient, x)
-        results[1] = summation.products(partial(_correlated, shape=shape, attrs=attrs), a, b, a.value[:, 0].size)
+        results[1] = _of_filters(a, b, partial(_correlated, shape=shape, attrs=attrs))
     if wanted[2]:
-        results[2] = summation.total(gradient, (0, *range(2, len(shape)))).reshape(-1)
+        results[2] = total(gradient, (0, *range(2, len(shape)))).reshape(-1)
     return results

@@ -35,7 +35,9 @@ def operand_type(typing: Typing, operands: Sequence[Any], asked: Any) -> Any:
     """The type in which an operator takes its operands."""
     if asked is not None:
         return asked
-    kind = ELEMENTWISE_TYPE_PROMOTION_KIND.INT_TO_FLOAT if typing == "float" else ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    kind = (
+        ELEMENTWISE_TYPE_PROMOTION_KIND.INT_TO_FLOAT if typing == "float" else ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    )
     dtype = elementwise_dtypes(*(x for x in operands if x is not None), type_promotion_kind=kind)[1]
     return torch.int64 if typing == "summed" and not is_real(dtype) else dtype
 
@@ -77,7 +79,7 @@ def _holds(dtype: Any, source: Any) -> bool:
 def as_type(x: Term, source: Any, dtype: Any) -> Term:
     """A result of type `source`, as it is stored in another."""
     y = _as_type(x, source, dtype)
-    return open_choice(y, x.choose, x.given) if isinstance(x, Choice) and y is not x else y
+    return open_choice(y, x.choose, x.takes_all) if isinstance(x, Choice) and y is not x else y
 
 
 def _as_type(x: Term, source: Any, dtype: Any) -> Term:

@@ -122,7 +122,7 @@ def dropout(x: Term, rate: float, train: bool | None) -> list[Term]:
         return [x, Term(np.ones(x.value.shape, bool))]
     kept = mul(x, number(1) / (number(1) - number(rate)) if rate < 1 else number(0))
     mask = _drawn(x.value.shape, lambda: _uniform(x.value.shape) >= rate, lambda got: _has_chance(got, 1 - rate))
-    return [open_choice(kept, lambda theirs: kept.value * theirs, given=1), mask]
+    return [open_choice(kept, lambda got: kept.value * got[1], takes_all=True), mask]
 
 
 def whole(shape: Sequence[int], *bounds: Any) -> Term:
@@ -144,7 +144,9 @@ rule("randint_like", "like")(lambda x, *bounds, **_: whole(x.value.shape, *map(_
 @rule("random", "like")
 def random(x: Term, *bounds: int | None, **_: Any) -> Term:
     dtype = x.value.dtype
-    end = 2 if dtype == bool else 2 ** format_of(dtype).bits + 1 if is_float(dtype) else int(np.iinfo(dtype).max) + 1
+    end = (
+        2 if dtype.kind == "b" else 2 ** format_of(dtype).bits + 1 if is_float(dtype) else int(np.iinfo(dtype).max) + 1
+    )
     return whole(x.value.shape, *(end if bound is None else bound for bound in bounds or [None]))
 
 
@@ -169,6 +171,8 @@ def multinomial(weights: Term, count: int, replacement: bool, **_: Any) -> Term:
         is_distinct = replacement or bool(np.diff(np.sort(got)).all())
         due = count if replacement else np.minimum(count, (shares > 0).sum(-1))
         is_possible = bool((got >= 0).all() and ((own > 0).sum(-1) == due).all())
-        return is_distinct and is_possible and _is_uniform((upto - own * _uniform(shape))[..., telling].ravel(), 2.0**-7)
+        return (
+            is_distinct and is_possible and _is_uniform((upto - own * _uniform(shape))[..., telling].ravel(), 2.0**-7)
+        )
 
     return _drawn(shape, lambda: (shares.cumsum(-1)[..., None, :] < _uniform(shape)[..., None]).sum(-1), is_plausible)

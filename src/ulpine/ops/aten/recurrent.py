@@ -46,13 +46,33 @@ def lstm_backward(input: Tensor, hx_: Tensor, cx_tmp: Tensor, output: Tensor, re
     )
     steps = {}
     for time in _times(input, not reverse):
-        i, f, g, o, old, squashed = admit[time], keep[time], fresh[time], show[time], cells[time][0], cells[time][1].tanh()
+        i, f, g, o, old, squashed = (
+            admit[time],
+            keep[time],
+            fresh[time],
+            show[time],
+            cells[time][0],
+            cells[time][1].tanh(),
+        )
         of_hidden = of_hidden + of_output[time]
         of_cell = of_cell + of_hidden * o * (1 - squashed * squashed)
-        parts = of_cell * g * i * (1 - i), of_cell * old * f * (1 - f), of_cell * i * (1 - g * g), of_hidden * squashed * o * (1 - o)
+        parts = (
+            of_cell * g * i * (1 - i),
+            of_cell * old * f * (1 - f),
+            of_cell * i * (1 - g * g),
+            of_hidden * squashed * o * (1 - o),
+        )
         steps[time] = torch.cat(parts, -1)
         of_hidden, of_cell = steps[time].to(input.dtype) @ a["weight2"], of_cell * f
     of_sums = torch.stack([steps[time] for time in range(len(input))]).to(input.dtype)
     rows = of_sums.flatten(0, 1)
     of_bias = rows.sum(0) if a["has_biases"] else None
-    return [of_sums @ a["weight1"], rows.T @ input.flatten(0, 1), rows.T @ before.flatten(0, 1), of_bias, of_bias, of_hidden, of_cell]
+    return [
+        of_sums @ a["weight1"],
+        rows.T @ input.flatten(0, 1),
+        rows.T @ before.flatten(0, 1),
+        of_bias,
+        of_bias,
+        of_hidden,
+        of_cell,
+    ]

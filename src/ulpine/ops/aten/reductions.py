@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ulpine.ops.aten.rule import Dims, axes_of, number, pointwise, rule
 from ulpine.ops.curves import SQRT, exp_share, log_slack
 from ulpine.ops.norms import variance
 from ulpine.ops.summation import Axes, count, largest_partial
-from ulpine.ops.term import Term
+from ulpine.ops.term import Bound, Term
 
 
 def squeezed(y: Term, axes: Axes, keepdim: bool) -> Term:
@@ -45,7 +46,30 @@ def total(x: Term, axes: Axes) -> Term:
     if x.value.dtype.kind == "c":
         sizes = summation.total(absolute(x), axes)
         return Term(np.asarray(x.value.sum(axes, keepdims=True)), (sizes,), lambda e: 2 * e, lambda _: 0.0)
-    return summation.total(x, axes) if x.value.dtype.kind == "f" else _exactly(np.sum)(x, axes)
+    if x.value.dtype.kind != "f":
+        return _exactly(np.sum)(x, axes)
+    y, outer = summation.total(x, axes), [axis for axis in axes if x.value.shape[axis] > 1][:-1]
+    return in_stages(y, lambda: _row_sizes(x.value, axes), count(x.value, tuple(outer))) if outer else y
+
+
+def _row_sizes(x: Array, axes: Axes) -> Array:
+    inner = max(axis for axis in axes if x.shape[axis] > 1)
+    return np.asarray(np.abs(x.sum(inner, keepdims=True)).sum(axes, keepdims=True))
+
+
+def in_stages(y: Term, sizes: Callable[[], Array], stages: int) -> Term:
+    """A sum whose parts a kernel of 16 bits may add up in the result itself, as the CPU's do over a batch.
+
+    `sizes` gives the sum of the parts' magnitudes.
+    """
+
+    def slack(r: Rounding) -> Bound:
+        own = y.slack(r) if y.slack else 0.0
+        if r.u <= r.accumulator.u:
+            return own
+        return np.asarray(own + replace(r, accumulator=r.step).sum_of(stages) * largest_partial(sizes(), y.value))
+
+    return replace(y, slack=slack)
 
 
 def _product(x: Term, multiply: Callable[[Array], Array], factors: int) -> Term:

@@ -24,8 +24,8 @@ from ulpine.ops.record import Call, Result, Value
 from ulpine.ops.term import Bound, Term, ancestry
 
 _FAMILIES = (
-    "attention functions indexing movement norms optimisers pointwise pools products randomness ranking reductions "
-    "resampling"
+    "attention compounds functions indexing linalg movement norms optimisers pointwise pools products randomness "
+    "ranking recurrent reductions resampling spectral"
 )
 for _family in _FAMILIES.split():
     importlib.import_module(f"{__package__}.{_family}")
@@ -103,7 +103,7 @@ class _Formula:
 
         def choose(got: Sequence[Value]) -> Array:
             if isinstance(term, Choice):
-                chosen = np.asarray(term.choose(got[index if term.given is None else term.given]))
+                chosen = np.asarray(term.choose(got if term.takes_all else got[index]))
                 return chosen if is_float(dtype) else chosen.astype(dtype)
             return self._beyond_range(np.asarray(got[index]), value, steps, dtype)
 

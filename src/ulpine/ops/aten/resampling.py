@@ -83,7 +83,9 @@ def adaptive_places(length: int, count: int) -> Array:
 def _average(rank: int, backward: bool, source: Term, x: Term, *settings: Any) -> Term:
     kernel, stride, pad, ceil_mode, counts_padding, divisor = settings
     axes = []
-    for length, *window in zip(x.value.shape[-rank:], *(each(s, rank) for s in (kernel, stride or kernel, pad)), strict=True):
+    for length, *window in zip(
+        x.value.shape[-rank:], *(each(s, rank) for s in (kernel, stride or kernel, pad)), strict=True
+    ):
         places = window_places(length, window[0], window[1], window[2], 1, ceil_mode)
         inside = (places >= 0) & (places < length)
         counted = places < length + window[2] if counts_padding else inside
@@ -115,7 +117,9 @@ def _nearest(length: int, count: int, scale: float | None, half: float, reading:
     return Taps(length, np.minimum(chosen, length - 1)[:, None], np.ones(()))
 
 
-def _by_nearest(half: float, x: Term, lengths: Sequence[int], counts: Sequence[int], scales: Any, backward: bool) -> Term:
+def _by_nearest(
+    half: float, x: Term, lengths: Sequence[int], counts: Sequence[int], scales: Any, backward: bool
+) -> Term:
     def read(reading: int) -> Term:
         axes = [_nearest(*axis, half, reading) for axis in zip(lengths, counts, scales, strict=True)]
         return resampled(x, axes, backward)

@@ -42,8 +42,8 @@ class Rule:
 class Choice(Term):
     """A term with other right values. Given a kernel's result, `choose` gives the right one that is nearest."""
 
-    choose: Callable[[Array], Array] = np.asarray
-    given: int | None = None  # the result that `choose` is given, if not this one
+    choose: Callable[[Any], Array] = np.asarray
+    takes_all: bool = False  # `choose` is given all the results of the kernel
 
 
 @dataclass(frozen=True)
@@ -75,15 +75,15 @@ def formula(names: str) -> Callable[[Formula], Formula]:
     return register
 
 
-def open_choice(term: Term, choose: Callable[[Array], Array], given: int | None = None) -> Choice:
-    return Choice(term.value, (term,), both, choose=choose, given=given)
+def open_choice(term: Term, choose: Callable[[Any], Array], takes_all: bool = False) -> Choice:
+    return Choice(term.value, (term,), both, choose=choose, takes_all=takes_all)
 
 
 def wide(x: Term) -> Term:
     return x.moved(widen) if is_float(x.value.dtype) and x.value.dtype != np.float64 else x
 
 
-def number(value: float) -> Term:
+def number(value: Any) -> Term:
     """A Python number, which a kernel holds in the format of its steps."""
     if isinstance(value, complex):
         return Term(np.asarray(value), slack=lambda _: 0.0)

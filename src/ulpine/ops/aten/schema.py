@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -22,10 +23,10 @@ PLACEMENT = frozenset({"layout", "device", "pin_memory", "memory_format", "non_b
 
 @cache
 def numpy_type(dtype: Any) -> DType:
-    try:
-        return np.dtype(str(dtype).removeprefix("torch."))
-    except TypeError:
-        raise NoReferenceError(f"tensors of {dtype} are not known") from None
+    with suppress(TypeError):
+        if (known := np.dtype(str(dtype).removeprefix("torch."))).isbuiltin == 1 or dtype.is_floating_point:
+            return known
+    raise NoReferenceError(f"tensors of {dtype} are not known")
 
 
 def torch_type(dtype: DType) -> Any:

@@ -1,4 +1,4 @@
-"""The adjoint test, ⟨Jx, y⟩ = ⟨x, Jᵀy⟩: a backward kernel has to be the transpose of the forward kernel that really runs.
+"""The adjoint test, ⟨Jx, y⟩ = ⟨x, Jᵀy⟩: a backward kernel has to be the transpose of the real forward kernel.
 
 It shows what no reference of one call can: two kernels that each follow a right reading of the operator, but not the
 same one. That is possible where the forward kernel resamples, and hands its gradient no record of what it read.
@@ -53,7 +53,9 @@ def _test(invocation: Invocation, place: Place, journal: Journal) -> Finding | N
     name, slot = schema.base_name(invocation.op), invocation.slots[0]
     rank = int(next(character for character in name if character.isdigit()))
     forward, backward = (getattr(torch.ops.aten, one).default for one in (name.removesuffix("_backward"), name))
-    _, first, *rest = schema.by_position(backward, {k: v for k, v in invocation.arguments.items() if k != "grad_input"})[0]
+    _, first, *rest = schema.by_position(
+        backward, {k: v for k, v in invocation.arguments.items() if k != "grad_input"}
+    )[0]
     lengths = rest.pop(0) if "upsample" in name else first.layout.shape
     x, y = (
         made(int(np.prod(shape[-rank:])), -1, 1, slot.dtype, seed).reshape(1, 1, *shape[-rank:]).to(slot.device)
@@ -66,8 +68,11 @@ def _test(invocation: Invocation, place: Place, journal: Journal) -> Finding | N
     (left, of_left), (right, of_right) = _product(forward, ahead, y), _product(backward, back, x)
     if abs(left - right) <= of_left + of_right:
         return None
-    why = f"it is not the transpose of {schema.name_of(forward)}: the gradient goes to other elements than the forward call read"
-    shown = f"On made x and y, ⟨forward(x), y⟩ is {left:.6g} and ⟨x, backward(y)⟩ is {right:.6g}, where rounding allows a gap of {of_left + of_right:.2g}."
+    why = f"it is not the transpose of {schema.name_of(forward)}, and credits other elements than that reads"
+    shown = (
+        f"On made x and y, forward(x)·y is {left:.6g} and x·backward(y) is {right:.6g}, "
+        f"where rounding allows a gap of {of_left + of_right:.2g}."
+    )
     finding = Finding("wrong", "node", (place,), why, (shown,))
     recorder = Recorder([x, y])
     with recorder:
@@ -85,4 +90,6 @@ def _product(op: Op, args: tuple[Any, ...], other: Tensor) -> tuple[float, float
     factors: Array = copy_of(other).astype(np.float64)
     (exact,) = compute(target.call)
     errors = np.abs(factors) * node_bound(target.call, exact, Precision(narrow_steps=True))
-    return float((target.got[0].astype(np.float64) * factors).sum()), float(scattered(errors.sum(), np.square(errors).sum()))
+    return float((target.got[0].astype(np.float64) * factors).sum()), float(
+        scattered(errors.sum(), np.square(errors).sum())
+    )

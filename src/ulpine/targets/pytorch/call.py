@@ -52,8 +52,13 @@ class CallTarget:
     @cached_property
     def node(self) -> Node:
         inputs = [f"x{slot.index}" for slot in self.invocation.slots]
-        outputs = [*(f"y{at}" for at, _ in self.invocation.returned), *(f"new x{s.index}" for s in self.invocation.written)]
-        return self.invocation.node(schema.name_of(self.invocation.op), inputs, outputs, partial(reference, self.invocation))
+        outputs = [
+            *(f"y{at}" for at, _ in self.invocation.returned),
+            *(f"new x{s.index}" for s in self.invocation.written),
+        ]
+        return self.invocation.node(
+            schema.name_of(self.invocation.op), inputs, outputs, partial(reference, self.invocation)
+        )
 
     @property
     def call(self) -> Call:
@@ -62,7 +67,9 @@ class CallTarget:
     @cached_property
     def model(self) -> Subgraph:
         outputs = tuple(Port(name, y.dtype) for name, y in zip(self.node.outputs, self.got, strict=True))
-        return Subgraph(Graph((self.node,), (), outputs, dict(zip(self.node.inputs, self.operands, strict=True)), {}), {})
+        return Subgraph(
+            Graph((self.node,), (), outputs, dict(zip(self.node.inputs, self.operands, strict=True)), {}), {}
+        )
 
     def kept(self) -> CallTarget:
         """With copies of its tensors, which the program may overwrite."""

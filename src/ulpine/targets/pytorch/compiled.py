@@ -6,13 +6,12 @@ around a float64 run of those calls.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from ulpine.errors import NoReferenceError
 from ulpine.explain.pictures import error_maps
 from ulpine.explain.words import words
 from ulpine.graph.cut import Subgraph, upstream
@@ -132,7 +131,11 @@ class Replay:
         read = {comparison.name, *(name for node in upstream(subgraph.graph, [comparison.name]) for name in node.reads)}
         reasons = [
             *(_DRAWS.format(op=node.op) for node in nodes if node.record and node.record.random and own_draws),
-            *(f"{node.op} in it has no reference" for node in nodes if node in recorder.unknown and node.op.startswith("aten.")),
+            *(
+                f"{node.op} in it has no reference"
+                for node in nodes
+                if node in recorder.unknown and node.op.startswith("aten.")
+            ),
             *(f"it differs from the eager run behind {op}" for name, op in recorder.pinned.items() if name in read),
         ]
         if reasons:
@@ -155,7 +158,9 @@ class Replay:
         key, what = ("region", self._region), by_name[failed.name].what
         if journal.has(key):
             return
-        maps = error_maps(Fault("wrong", "group", (), pattern_of(failed), (), Failure(subgraph, {}, wrong, lambda *_: None)))
+        maps = error_maps(
+            Fault("wrong", "group", (), pattern_of(failed), (), Failure(subgraph, {}, wrong, lambda *_: None))
+        )
         places = tuple(dict.fromkeys(map(self._place, reversed(self._computing(subgraph, [failed.name])))))
         why = f"the compiled code gets {what} wrong: {words(pattern_of(failed))}"
         finding = Finding("wrong", "group", places, why, tuple(map(words, extent_of(wrong))), maps=maps)

@@ -27,7 +27,7 @@ class Part:
 
     invocation: Invocation
     operands: Sequence[Tensor]
-    outputs: Sequence[Tensor | bool]
+    outputs: Sequence[Any]  # tensors, or a truth value
     before: Mapping[int, Any]  # by identity, copies of the operands that the call may have changed
 
     def target(self) -> CallTarget:

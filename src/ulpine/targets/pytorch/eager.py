@@ -68,14 +68,16 @@ class Eager:
             finding = replace(finding_of(context.trace.graph, fault, journal.options.allow), places=(place,))
             key: tuple[object, ...] = (fault.verdict, fault.kind)
             if fault.verdict != "imprecise":
-                journal.enter(place, "wrong" if fault.verdict == "wrong" else "unjudged", finding.cause, check, target.got[0])
+                journal.enter(
+                    place, "wrong" if fault.verdict == "wrong" else "unjudged", finding.cause, check, target.got[0]
+                )
                 key += (place.op, fault.cause.pattern)
             is_new = not journal.has(key) and not finding.allowed
             journal.add(key, self._completed(finding, fault, context, target) if is_new else finding)
         return precision
 
     def _judgement(self, target: CallTarget) -> Judgement:
-        """The operands are the kernel's own, so a wrong result stays wrong even if the kernel is right a second time."""
+        """The operands are the kernel's own, so a wrong result stays wrong even if a replay is right."""
         judgement = judge(target, self._journal.options, {})
         if any(fault.kind == "unjudged" for fault in judgement.outcome.faults):
             once = replace(target, can_replay=False)
@@ -89,7 +91,9 @@ class Eager:
         return with_call_repro(replace(finding, maps=error_maps(fault)), fault.failure, context, target, self._journal)
 
 
-def with_call_repro(finding: Finding, failure: Failure, context: Context, target: CallTarget, journal: Journal) -> Finding:
+def with_call_repro(
+    finding: Finding, failure: Failure, context: Context, target: CallTarget, journal: Journal
+) -> Finding:
     if journal.options.out is None:
         return finding
     small = smallest_failure(context, failure)

@@ -45,11 +45,16 @@ class Journal:
             self._places[op, site] = Place(label, label, op, len(self._places), site.source, site.module)
         return self._places[op, site]
 
-    def enter(self, place: Place, status: Status, note: str = "", check: NodeCheck | None = None, first: Array | None = None) -> None:
+    def enter(
+        self, place: Place, status: Status, note: str = "", check: NodeCheck | None = None, first: Array | None = None
+    ) -> None:
         """A node keeps its worst call."""
         shape, dtype = (None, "") if first is None else (first.shape, first.dtype.name)
-        new = NodeResult(place, status, shape, dtype, check and check.score, check and check.error, None, note)
-        self._nodes[place] = max(self._nodes.get(place, new), new, key=lambda n: (_GRAVITY.index(n.status), n.score or 0))
+        score, error = (check.score, check.error) if check else (None, None)
+        new = NodeResult(place, status, shape, dtype, score, error, None, note)
+        self._nodes[place] = max(
+            self._nodes.get(place, new), new, key=lambda n: (_GRAVITY.index(n.status), n.score or 0)
+        )
         if check and check.outcome == "passed":
             self._ill_conditioned += check.ill_conditioned
             if check.sensitivity > self._sensitivity:
@@ -64,7 +69,10 @@ class Journal:
         subject = subject or places[0].op
         for place in places:
             self.enter(place, "unjudged", why)
-        self.add(("unjudged", subject, why), Finding("undecided", "unjudged", tuple(places), f"{subject} could not be judged: {why}"))
+        self.add(
+            ("unjudged", subject, why),
+            Finding("undecided", "unjudged", tuple(places), f"{subject} could not be judged: {why}"),
+        )
 
     def has(self, key: Hashable) -> bool:
         return key in self._findings

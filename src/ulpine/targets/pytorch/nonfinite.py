@@ -69,7 +69,9 @@ class NonFinite:
         self._marks: dict[int, _Mark] = {}
         self._origins: dict[Place, Origin] = {}  # the first of each place, so that few operands are kept
 
-    def observe(self, target: CallTarget, operands: Sequence[Tensor], outputs: Sequence[Any], place: Place, is_gradient: bool) -> None:
+    def observe(
+        self, target: CallTarget, operands: Sequence[Tensor], outputs: Sequence[Any], place: Place, is_gradient: bool
+    ) -> None:
         made = [_kinds([y]) for y in target.got]
         if not self._marks and not any(made):
             return
@@ -81,8 +83,8 @@ class NonFinite:
         # `isfinite` is made of `abs` and comparisons, and takes nothing away.
         for mark in marks.values() if name != "abs" and any(is_float(y.dtype) for y in target.got) else ():
             mark.is_settled = True
-        for origin in origins if name == _UNSCALES else ():
-            origin.is_excused |= origin.is_gradient
+        for overflow in origins if name == _UNSCALES else ():
+            overflow.is_excused |= overflow.is_gradient
             self._journal.notes["Gradients overflowed under loss scaling, which then skips the step."] = None
         for index, (output, kinds) in enumerate(zip(outputs, made, strict=True)):
             if kinds and (origin := self._origin(target, read, origins, kinds, Origin(place, None, is_gradient))):
@@ -90,7 +92,9 @@ class NonFinite:
             elif not isinstance(output, bool):
                 self.settle([output])
 
-    def _origin(self, target: CallTarget, read: Sequence[int], origins: Sequence[Origin], kinds: set[str], here: Origin) -> Origin | None:
+    def _origin(
+        self, target: CallTarget, read: Sequence[int], origins: Sequence[Origin], kinds: set[str], here: Origin
+    ) -> Origin | None:
         numbers = [x for x in schema.listed(list(target.invocation.arguments.values())) if isinstance(x, float)]
         given = _kinds(target.operands[at] for at in read) | {str(x) for x in numbers if not math.isfinite(x)}
         if origins:
@@ -132,7 +136,9 @@ class NonFinite:
                 self._report(mark.origin, "a gradient" if mark.origin.is_gradient else "a result")
             elif not mark.is_settled:
                 place = mark.origin.place
-                self._journal.notes[f"A result holds a NaN that was already in an operand of {place.op} at {place.source}."] = None
+                self._journal.notes[
+                    f"A result holds a NaN that was already in an operand of {place.op} at {place.source}."
+                ] = None
 
     def _report(self, origin: Origin, what: str) -> None:
         """Only the first is told. Once a step has made NaN, what follows is its consequence."""

@@ -78,7 +78,9 @@ class Recorder(CallMode):
             self._storages[storage_of(tensor)].variables.setdefault(Layout.of(tensor), name)
 
     def _renew(self, tensor: Tensor, version: str, layout: Layout) -> None:
-        self._storages[storage_of(tensor)] = _Storage(version, layout, tensor.dtype, StorageWeakRef(tensor.untyped_storage()))
+        self._storages[storage_of(tensor)] = _Storage(
+            version, layout, tensor.dtype, StorageWeakRef(tensor.untyped_storage())
+        )
 
     def _storage(self, tensor: Tensor) -> _Storage:
         if storage_of(tensor) not in self._storages:
@@ -91,7 +93,11 @@ class Recorder(CallMode):
     def value(self, tensor: Tensor) -> str:
         """The tensor of the graph that holds what this one holds now."""
         storage, layout = self._storage(tensor), Layout.of(tensor)
-        return storage.version if layout == storage.layout else self._move([storage.version], partial(_read, storage.layout, layout))
+        return (
+            storage.version
+            if layout == storage.layout
+            else self._move([storage.version], partial(_read, storage.layout, layout))
+        )
 
     def _move(self, inputs: Sequence[str], move: Callable[..., Array]) -> str:
         name = f"v{next(self._serials)}"
@@ -102,10 +108,15 @@ class Recorder(CallMode):
     def variable(self, tensor: Tensor) -> str:
         storage, layout = self._storage(tensor), Layout.of(tensor)
         if layout not in storage.variables:  # its strides were changed in place
-            op, arguments = torch.ops.aten.as_strided.default, (tensor, list(layout.shape), list(layout.strides), layout.offset)
+            op, arguments = (
+                torch.ops.aten.as_strided.default,
+                (tensor, list(layout.shape), list(layout.strides), layout.offset),
+            )
             base = next(iter(storage.variables.values()))
             name = storage.variables[layout] = f"y{next(self._serials)}"
-            self._steps.append(Step(Invocation.of(op, schema.by_name(op, arguments, {}))[0], (base,), (name,), self.site))
+            self._steps.append(
+                Step(Invocation.of(op, schema.by_name(op, arguments, {}))[0], (base,), (name,), self.site)
+            )
         return storage.variables[layout]
 
     def opaque(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -124,7 +135,9 @@ class Recorder(CallMode):
         node = torch._C._current_autograd_node()
         is_gradient = node is not None and self.site.is_gradient
         site = self._gradient_sites.of_gradient(node) if is_gradient else self._gradient_sites.noted(self.site)
-        if torch.Tag.inplace_view in op.tags or not (op._schema.is_mutable or any("Tensor" in str(r.type) for r in op._schema.returns)):
+        if torch.Tag.inplace_view in op.tags or not (
+            op._schema.is_mutable or any("Tensor" in str(r.type) for r in op._schema.returns)
+        ):
             return op(*args, **kwargs)
         require_plain(tensors_in(*arguments.values()))
         invocation, operands = Invocation.of(op, arguments)
@@ -184,7 +197,10 @@ class Recorder(CallMode):
             outputs = run(invocation, [stored(*pair) for pair in zip(call.values, call.dtypes, strict=True)])
         except RuntimeError as error:
             raise NoReferenceError(str(error)) from error
-        return [Result(widen(y), partial(library, y, widen(y)) if is_float(y.dtype) else None, dtype=y.dtype) for y in outputs]
+        return [
+            Result(widen(y), partial(library, y, widen(y)) if is_float(y.dtype) else None, dtype=y.dtype)
+            for y in outputs
+        ]
 
     def subgraph(self, names: Sequence[str]) -> Subgraph:
         """The nodes that lead to these tensors of the graph."""
@@ -193,7 +209,9 @@ class Recorder(CallMode):
         read = {*names, *(name for node in needed for name in node.reads)}
         feed = {name: value for name, value in self._feed.items() if name in read}
         inputs = tuple(port_of(name, value) for name, value in feed.items())
-        return Subgraph(replace(whole, nodes=tuple(node for node in self._nodes if node in needed), inputs=inputs), feed)
+        return Subgraph(
+            replace(whole, nodes=tuple(node for node in self._nodes if node in needed), inputs=inputs), feed
+        )
 
     def program(self, outputs: Sequence[Tensor]) -> Program:
         names = tuple(dict.fromkeys(map(self.variable, outputs)))

@@ -32,7 +32,7 @@ from ulpine.targets.pytorch.recorder import Recorder
 from ulpine.targets.pytorch.repro import Witness, lightened, precision_settings
 from ulpine.targets.pytorch.tensors import Frozen, copy_of, frozen, random_streams_kept, thawed
 
-_MOST_SECONDS = 120
+_MOST_SECONDS = 300
 # Inductor's settings that each switch one kind of transformation off, the cheapest loss first.
 _CURES: tuple[dict[str, Any], ...] = (
     {"pattern_matcher": False},
@@ -136,7 +136,9 @@ class _Trials:
 def _kernels_of(code: str) -> str:
     """Without the imports before them and the benchmark after."""
     first = _KERNEL.search(code)
-    return re.split(r"^def (?:get_args|benchmark_compiled_module)", code[first.start() if first else 0 :], flags=re.M)[0]
+    return re.split(r"^def (?:get_args|benchmark_compiled_module)", code[first.start() if first else 0 :], flags=re.M)[
+        0
+    ]
 
 
 def _compare(program: Program, got: Sequence[Any]) -> Comparisons:
@@ -164,7 +166,7 @@ def _compare(program: Program, got: Sequence[Any]) -> Comparisons:
 def _values(program: Program) -> dict[str, Frozen]:
     """Each variable as it was when it was made."""
     scope = {"torch": torch, **dict(zip(program.inputs, thawed(program.inputs.values()), strict=True))}
-    values = {}
+    values: dict[str, Frozen] = {}
     for step in program.steps:
         exec(step.source(), scope)
         values |= {name: frozen([scope[name]])[0] for name in step.results if name != "_"}
@@ -195,7 +197,9 @@ def cut_down(whole: Program, wrong: Sequence[str], compiler: Compiler) -> Reduce
         told = f"Of the region's {count(len(whole.steps), 'call')}, it shows on {len(best.program.steps):,}, {extent}."
         kernels = f"The generated code has {', '.join(names[:3])}." if (names := _KERNEL.findall(best.kernel)) else ""
         cure = _cure(trials, best.program, start, compiler)
-        return Reduced(lightened(best, lambda program: trials.fails(program, compiler)), (told, kernels)[: 1 + bool(kernels)], cure)
+        return Reduced(
+            lightened(best, lambda program: trials.fails(program, compiler)), (told, kernels)[: 1 + bool(kernels)], cure
+        )
 
 
 def _cure(trials: _Trials, small: Program, start: Program, compiler: Compiler) -> str:

@@ -44,9 +44,15 @@ def regions_caught() -> Iterator[None]:
 def _wrap_earlier() -> None:
     """Dynamo keeps each as a global of the function that it came from, under a name that its graph records."""
     hooks = [hook for hooks in CleanupManager.instance.values.values() for hook in hooks]
-    earlier = [h for h in hooks if h.name.startswith("__compiled_fn") and not hasattr(h.scope.get(h.name), "is_audited")]
+    earlier = [
+        h for h in hooks if h.name.startswith("__compiled_fn") and not hasattr(h.scope.get(h.name), "is_audited")
+    ]
     found = (x for x in (gc.get_objects() if earlier else ()) if issubclass(type(x), torch.fx.GraphModule))
-    modules = {module.meta["backend_id"]: module for module in found if "_param_name_to_source" in vars(module) and "backend_id" in module.meta}
+    modules = {
+        module.meta["backend_id"]: module
+        for module in found
+        if "_param_name_to_source" in vars(module) and "backend_id" in module.meta
+    }
     for hook in (hook for hook in earlier if hook.name in hook.scope):
         module = modules.get(hook.name)
         region = None if module is None else Region(module, module.graph, Compiler.of(module, None))
@@ -96,7 +102,10 @@ class _RegionCall:
             self._copies = thawed(frozen(real))
         self._replay = Replay(region, watch, self._copies)
         self._edges = [_edge(x) if x.requires_grad and self._grad_mode else None for x in real]
-        self._leaves = [copied.detach().requires_grad_() if edge else None for copied, edge in zip(self._copies, self._edges, strict=True)]
+        self._leaves = [
+            copied.detach().requires_grad_() if edge else None
+            for copied, edge in zip(self._copies, self._edges, strict=True)
+        ]
         for x, copied in zip(real, self._copies, strict=True):
             watch.nonfinite.hand_over(x, self._replay.nonfinite, copied)
         watch.nonfinite.settle(real)
@@ -114,7 +123,9 @@ class _RegionCall:
             self._streams()
             eager = self._replay.forward(self._args)
         pairs = [(f"result {at}", *pair) for at, pair in enumerate(zip(results, eager, strict=True))]
-        pairs += [(f"the new value of input {at}", *pair) for at, pair in enumerate(zip(inputs, self._inputs, strict=True))]
+        pairs += [
+            (f"the new value of input {at}", *pair) for at, pair in enumerate(zip(inputs, self._inputs, strict=True))
+        ]
         tensors = [(what, real, own) for what, real, own in pairs if isinstance(real, torch.Tensor)]
         self._replay.judge([Delivered(what, real, copy_of(real), own) for what, real, own in tensors])
         self._follow_gradients([(real, own) for _, real, own in tensors])
@@ -195,4 +206,6 @@ def _is_compiled(node: Any) -> bool:
 
 
 def _used_gpus() -> range:
-    return range(torch.cuda.current_device(), torch.cuda.current_device() + 1) if torch.cuda.is_initialized() else range(0)
+    return (
+        range(torch.cuda.current_device(), torch.cuda.current_device() + 1) if torch.cuda.is_initialized() else range(0)
+    )

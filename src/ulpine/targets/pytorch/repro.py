@@ -27,7 +27,7 @@ _SMALL_BYTES = 2**15  # of inputs, which leaves room for the rest within 50 KB
 _KEPT_BYTES = 2**10  # an input this small is never replaced by a made one
 _CODE_CHARACTERS = 2**13
 
-_SCRIPT = '''"""Runs `program` on the inputs in tensors.pt, and compares it with float64 arithmetic. Exits 1 if the fault shows."""
+_SCRIPT = '''"""Runs `program` on tensors.pt, and compares it with float64. Exits 1 if the fault shows."""
 
 import sys
 from pathlib import Path
@@ -57,7 +57,8 @@ def shows_fault(got, shape, places, exact, allowance):
     is_near = (got == exact) | (got.isnan() & exact.isnan()) | ((got - exact).abs() <= allowance)
     print(f"{{int((~is_near).sum())}} of the {{len(got)}} elements that are checked are wrong")
     for at in (~is_near).nonzero()[:5, 0]:
-        print(f"  element {{int(places[at])}}: got {{got[at].item()}}, expected {{exact[at].item()}} +- {{allowance[at]:.2g}}")
+        expected = f"{{exact[at].item()}} +- {{allowance[at]:.2g}}"
+        print(f"  element {{int(places[at])}}: got {{got[at].item()}}, expected {{expected}}")
     return not is_near.all()
 
 
@@ -110,7 +111,13 @@ def _made_like(memory: Memory, seed: int) -> Memory:
         return memory
     values = finite_part(memory.values.astype(np.float64))
     low, high = float(values.min()), float(values.max())
-    recipe: dict[str, Any] = {"size": values.size, "low": low, "high": high, "dtype": torch_type(memory.values.dtype), "seed": seed}
+    recipe: dict[str, Any] = {
+        "size": values.size,
+        "low": low,
+        "high": high,
+        "dtype": torch_type(memory.values.dtype),
+        "seed": seed,
+    }
     return _Made(copy_of(made(**recipe)), memory.device, recipe)
 
 
@@ -123,7 +130,9 @@ def precision_settings() -> list[str]:
     lines = [f'torch.backends.{path}.fp32_precision = "{value}"' for path, value in chosen.items() if value != "none"]
     lines = [line for line in lines if torch.cuda.is_available() or "mkldnn" in line]
     lines += ["torch.backends.cudnn.benchmark = True"] * backends.cudnn.benchmark
-    return lines + [f"torch.backends.{name}.enabled = False" for name in ("cudnn", "mkldnn") if not getattr(backends, name).enabled]
+    return lines + [
+        f"torch.backends.{name}.enabled = False" for name in ("cudnn", "mkldnn") if not getattr(backends, name).enabled
+    ]
 
 
 def with_script(finding: Finding, witness: Witness, journal: Journal) -> Finding:

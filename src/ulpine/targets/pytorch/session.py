@@ -65,7 +65,9 @@ class Session:
         done = range(steps.start, min(steps.stop, self.taken))
         tried = [f"optimiser {_named(done)}"] if done else []
         if is_final and steps_are_owed and self.taken < steps.stop:
-            why = f"the program took {count(self.taken, 'optimiser step')}, so {_named(steps[len(done) :])} did not come"
+            why = (
+                f"the program took {count(self.taken, 'optimiser step')}, so {_named(steps[len(done) :])} did not come"
+            )
             more.append(Finding("undecided", "unchecked", (), why))
         result = self._journal.result(more, tried)
         if result.judged or result.findings or not is_final:

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -54,15 +54,19 @@ class Sites:
 
     def of_gradient(self, node: Any) -> Site:
         at = bisect_left(self._forward, node._sequence_nr(), key=lambda entry: entry[0])
-        site = self._forward[at][1] if at < len(self._forward) and (at or self._forward[0][0] == node._sequence_nr()) else Site()
+        site = (
+            self._forward[at][1]
+            if at < len(self._forward) and (at or self._forward[0][0] == node._sequence_nr())
+            else Site()
+        )
         return Site(site.source, site.module, is_gradient=True)
 
     def _path(self, modules: list[Any]) -> str:
         """From the outermost module that holds the innermost one. The former goes by its class."""
-        for outer in reversed(modules):
-            if type(outer).__hash__ is not None and outer not in self._paths:
+        for outer in (module for module in reversed(modules) if isinstance(module, Hashable)):
+            if outer not in self._paths:
                 self._paths[outer] = {id(inner): path for path, inner in outer.named_modules()}
-            if (path := self._paths[outer].get(id(modules[0])) if type(outer).__hash__ else None) is not None:
+            if (path := self._paths[outer].get(id(modules[0]))) is not None:
                 return path or type(outer).__name__
         return type(modules[0]).__name__
 
@@ -99,7 +103,10 @@ def _kind_of(file: str) -> tuple[str, str]:
     own = Path(torch.__file__).parent, Path(__file__).parents[2]
     if file.startswith(("<frozen", "<eval_with_key")) or any(map(path.is_relative_to, own)):
         return "hidden", file
-    if any(map(path.is_relative_to, (*site.getsitepackages(), site.getusersitepackages()))) or "site-packages" in path.parts:
+    if (
+        any(map(path.is_relative_to, (*site.getsitepackages(), site.getusersitepackages())))
+        or "site-packages" in path.parts
+    ):
         return "library", file
     if path.is_relative_to(sysconfig.get_path("stdlib")):
         return "hidden", file

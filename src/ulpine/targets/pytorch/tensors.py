@@ -58,7 +58,9 @@ class Frozen:
     @classmethod
     def like(cls, x: Array, layout: Layout, device: Any) -> Frozen:
         """These values, which may have another shape, laid out in the manner of `layout`."""
-        is_repeated = all(stride or not np.any(x != x.take([0], axis)) for axis, stride in enumerate(layout.strides) if x.size)
+        is_repeated = all(
+            stride or not np.any(x != x.take([0], axis)) for axis, stride in enumerate(layout.strides) if x.size
+        )
         if not is_repeated or layout.overlaps:
             layout = layout.packed(x.shape)
         elif layout.shape != x.shape:
@@ -96,7 +98,9 @@ def thawed(inputs: Iterable[Frozen]) -> list[Tensor]:
     tensors = []
     for one in inputs:
         base = storages[one.memory] = storages[one.memory] if one.memory in storages else one.memory.tensor()
-        tensors.append(base.new_empty(0).set_(base.untyped_storage(), one.layout.offset, one.layout.shape, one.layout.strides))
+        tensors.append(
+            base.new_empty(0).set_(base.untyped_storage(), one.layout.offset, one.layout.shape, one.layout.strides)
+        )
     return tensors
 
 

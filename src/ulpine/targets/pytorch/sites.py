@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -63,7 +63,7 @@ class Sites:
 
     def _path(self, modules: list[Any]) -> str:
         """From the outermost module that holds the innermost one. The former goes by its class."""
-        for outer in (module for module in reversed(modules) if isinstance(module, Hashable)):
+        for outer in (module for module in reversed(modules) if type(module).__hash__ is not None):
             if outer not in self._paths:
                 self._paths[outer] = {id(inner): path for path, inner in outer.named_modules()}
             if (path := self._paths[outer].get(id(modules[0]))) is not None:

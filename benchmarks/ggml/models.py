@@ -108,7 +108,7 @@ ARCHITECTURES = {
         HEAD_OF,
     ),
     "mamba2": (
-        RECURRENT | {"ssm.state_size": STATE, "ssm.time_step_rank": 8, "ssm.group_count": 1},
+        RECURRENT | {"ssm.state_size": STATE, "ssm.time_step_rank": 8, "attention.head_count": 8, "ssm.group_count": 1},
         [
             MAMBA
             | linear("ssm_in", 2 * INNER + 2 * STATE + 8, WIDTH)

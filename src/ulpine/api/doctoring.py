@@ -7,9 +7,10 @@ import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ulpine.api.arguments import allowed_kinds, backend_for, listed, progress_for, require_usable
+from ulpine.api.llamas import is_ggml
 from ulpine.api.targets import require_folder
 from ulpine.backends import Backend, Identity, default_specs
 from ulpine.checkup.choice import choice_of
@@ -50,8 +51,6 @@ def doctor(
         progress: told the stage in words, the steps done, and the steps in all (0 if unknown).
     """
     start = time.perf_counter()
-    choice = choice_of(map(str, listed(only)))
-    suites = choice.suites
     require_usable(seed, timeout)
     timeout = DEFAULT_TIMEOUT if timeout is None else timeout
     options = Options(
@@ -63,6 +62,10 @@ def doctor(
     )
     options.progress("finding the backends", 0, 0)
     named = listed(on)
+    if any(map(is_ggml, named)):
+        return _doctor_of_ggml(named, [*map(str, listed(only))], options, timeout, start)
+    choice = choice_of(map(str, listed(only)))
+    suites = choice.suites
     entries = named or (["wgpu"] if suites == ("driver",) else default_specs())
     with ExitStack() as opened:
         backends = _open(entries, timeout, opened)
@@ -89,6 +92,18 @@ def doctor(
                     outcomes += probe_driver(spec, identity, timeout, options.out)
     seconds = time.perf_counter() - start
     return Checkup(tuple(outcomes), tuple(devices), identities, suites, seed, seconds, choice.operators)
+
+
+def _doctor_of_ggml(
+    named: Sequence[Any], only: Sequence[str], options: Options, timeout: float, start: float
+) -> Checkup:
+    from ulpine.checkup.ggml.doctor import examine
+
+    if not all(map(is_ggml, named)):
+        raise UsageError("ggml has other cases than the runtimes of ONNX; test it in a run of its own.")
+    visit = examine(named, only, options, timeout)
+    found = tuple(visit.outcomes), tuple(visit.devices), visit.identities, visit.suites
+    return Checkup(*found, options.seed, time.perf_counter() - start, visit.words)
 
 
 def _open(entries: Sequence[str | Backend], timeout: float, opened: ExitStack) -> dict[str, Backend]:

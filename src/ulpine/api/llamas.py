@@ -80,6 +80,6 @@ def device_specs(timeout: float | None) -> list[str]:
 
     with closing(Runtime("ggml", timeout)) as runtime:
         try:
-            return runtime.device_specs()
+            return list(runtime.device_specs())
         except BackendError:  # which the check then reports
             return ["ggml"]

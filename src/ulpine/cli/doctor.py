@@ -12,7 +12,7 @@ from ulpine.cli.outputs import Outputs, default_out
 
 
 @click.command(short_help="Test a GPU or runtime without a model.")
-@options.on()
+@options.on("Such as onnxruntime, wgpu or ggml:vulkan. ")
 @click.option(
     "--only",
     metavar="NAME",

@@ -15,7 +15,7 @@ from ulpine.cli.outputs import Outputs
 def inspect(file: str, json: Path | None) -> None:
     """Show a model's inputs, outputs and operators, and the health of its weights, without running it.
 
-    FILE is an ONNX or safetensors file, or hf://OWNER/REPO/PATH.
+    FILE is an ONNX, GGUF or safetensors file, or hf://OWNER/REPO/PATH.
 
     Exits 0 if the weights look healthy, 1 if they do not, and 2 on bad usage.
     """

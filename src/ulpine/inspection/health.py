@@ -48,11 +48,14 @@ class Health:
 
 
 def examine_weights(weights: Iterable[Weight]) -> Health:
-    listed = list(weights)
+    """A weight's values are not kept, since they may have been unpacked for this."""
+    count, unread = 0, list[str]()
     elements: Counter[str] = Counter()
     problems: list[Problem] = []
     ends: list[float] = []
-    for weight in listed:
+    for weight in weights:
+        count += 1
+        unread += [weight.name] * (weight.values is None)
         elements[weight.dtype] += math.prod(weight.shape)
         if weight.values is None or weight.is_literal or not weight.values.size or not is_float(weight.values.dtype):
             continue
@@ -63,9 +66,8 @@ def examine_weights(weights: Iterable[Weight]) -> Health:
         found = [*_excesses(weight, flat, extremes)] or [*_filler(weight, flat)]
         problems += [Problem(weight.name, weight.dtype, weight.shape, *problem) for problem in found]
         ends += [] if found else [float(extremes.min()), float(extremes.max())]
-    unread = tuple(weight.name for weight in listed if weight.values is None)
     low, high = min(ends, default=None), max(ends, default=None)
-    return Health(len(listed), dict(elements.most_common()), low, high, tuple(problems), unread)
+    return Health(count, dict(elements.most_common()), low, high, tuple(problems), tuple(unread))
 
 
 def _chunks(flat: Array) -> Iterator[Array]:

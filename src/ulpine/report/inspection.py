@@ -41,13 +41,14 @@ class Terminal:
 @dataclass(frozen=True, repr=False)
 class Inspection:
     file: str
-    kind: Literal["onnx", "safetensors"]
+    kind: Literal["onnx", "safetensors", "gguf"]
     weights: Health
     opsets: dict[str, int] = field(default_factory=dict)
     inputs: tuple[Terminal, ...] = ()
     outputs: tuple[Terminal, ...] = ()
     operators: tuple[OperatorUse, ...] = ()
     backends: tuple[str, ...] = ()  # the installed ones, which were asked
+    settings: dict[str, str] = field(default_factory=dict)  # of a GGUF model: its architecture and sizes
 
     @property
     def healthy(self) -> bool:
@@ -66,6 +67,7 @@ class Inspection:
         page.say(f"{'healthy' if self.healthy else 'unhealthy'}: {self.file}", style="green" if self.healthy else "red")
         page.say(_HEALTHY if self.healthy else _UNHEALTHY, lead="  ")
         page.field("Problems", first_few([_problem(problem) for problem in health.problems], _MOST_LINES), style="red")
+        page.field("Model", [", ".join(f"{key} {value}" for key, value in self.settings.items())])
         page.field("Weights", _weights(health))
         page.field("Inputs", first_few([str(port) for port in self.inputs], _MOST_LINES))
         page.field("Outputs", first_few([str(port) for port in self.outputs], _MOST_LINES))

@@ -10,7 +10,7 @@ import numpy as np
 from ulpine.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array
 
 # What becomes of a product's activations. The reference repeats it exactly, so that it costs no sharpness.
-Activations: TypeAlias = Literal["", "float16", "bf16", "q8_0", "q8_0-even", "q8_1", "q8_K", "q8_K-fused"]
+Activations: TypeAlias = Literal["", "float16", "bf16", "q8_0", "q8_0-even", "q8-open", "q8_K", "q8_K-fused"]
 # What a kernel does besides, in an order that cannot be repeated. The bound grows by it.
 Steps: TypeAlias = Literal["", "float16", "float16-sums", "int8", "table", "one-pass"]
 
@@ -28,7 +28,7 @@ class Arithmetic:
     @property
     def is_wide(self) -> bool:
         """Whether its bound holds many roundings of a narrow format, so that a small fault could hide in it."""
-        return self.steps in ("float16", "float16-sums", "int8") or self.activations == "q8_1"
+        return self.steps in ("float16", "float16-sums", "int8") or self.activations == "q8-open"
 
 
 EXACT = Arithmetic()
@@ -40,20 +40,35 @@ def as_read(x: Array, how: Activations) -> tuple[Array, Array | None]:
         return x.astype(np.float64), None
     if how in ("float16", "bf16"):
         return (FLOAT16 if how == "float16" else BFLOAT16).round(x).astype(np.float64), None
-    blocks = x.astype(np.float32).reshape(-1, _SUPER_BLOCK if how.startswith("q8_K") else BLOCK)
+    if how == "q8-open":
+        return _with_open_ties(*(part.astype(np.float64) for part in _blocks(x, BLOCK)), x.shape)
+    codes, step = _codes(x, how)
+    return (codes * (step if how.startswith("q8_K") else FLOAT16.round(step)).astype(np.float64)).reshape(x.shape), None
+
+
+def sum_errors(x: Array, how: Activations) -> Array:
+    """For weights with a minimum, each block of activations carries its sum in float16. How far that is off."""
+    codes, step = _codes(x, how)
+    sums = codes.sum(1, keepdims=True)
+    return (FLOAT16.round(sums * step) - sums.astype(np.float64) * FLOAT16.round(step)).reshape(len(x), -1)
+
+
+def _blocks(x: Array, length: int) -> tuple[Array, Array]:
+    blocks = x.astype(np.float32).reshape(-1, length)
     peak = np.abs(blocks).max(1, keepdims=True)
     peak[peak == 0] = 1
-    if how == "q8_1":
-        return _with_open_ties(blocks.astype(np.float64), peak.astype(np.float64), x.shape)
-    # These are the kernels' own steps in float32, since the last bit of a scaled value can decide its code.
+    return blocks, peak
+
+
+def _codes(x: Array, how: Activations) -> tuple[Array, Array]:
+    """With each block's step. These are the kernels' own operations in float32, since a last bit can decide a code."""
+    blocks, peak = _blocks(x, _SUPER_BLOCK if how.startswith("q8_K") else BLOCK)
     step, inverse = peak / np.float32(_TOP), np.float32(_TOP) / peak
     if how == "q8_0":
         scaled = (blocks * (1 / step)).astype(np.float64)
-        codes = np.trunc(scaled + np.copysign(0.5, scaled))
-    else:
-        codes = np.rint((blocks.astype(np.float64) if how == "q8_K-fused" else blocks) * inverse)
-    scale = 1 / inverse if how.startswith("q8_K") else FLOAT16.round(step)
-    return (codes * scale.astype(np.float64)).reshape(x.shape), None
+        return np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.float32), step
+    codes = np.rint((blocks.astype(np.float64) if how == "q8_K-fused" else blocks) * inverse)
+    return codes, 1 / inverse if how.startswith("q8_K") else step
 
 
 def _with_open_ties(blocks: Array, peak: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:

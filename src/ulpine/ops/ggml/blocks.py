@@ -71,6 +71,16 @@ def unpacked(x: Array) -> Array:
     return values.reshape(shape_of(x))
 
 
+def has_minimum(dtype: DType) -> bool:
+    return name_of(dtype) in ("q4_1", "q5_1")
+
+
+def minima(x: Array) -> Array:
+    """Of each block of a format that has one. It follows the scale, and both are float16."""
+    halves = np.ascontiguousarray(x).view(np.float16).reshape(*x.shape, -1)
+    return halves[..., 1].astype(np.float64)
+
+
 def _format(name: str) -> Any:
     import gguf
 

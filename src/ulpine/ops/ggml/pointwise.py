@@ -53,6 +53,11 @@ _GATES = {"REGLU": "RELU", "GEGLU": "GELU", "SWIGLU": "SILU", "GEGLU_ERF": "GELU
 TABLED = ("GELU", "GELU_QUICK", "GEGLU", "GEGLU_QUICK")
 
 
+def family_of(op: str) -> str:
+    """The one operator that several are to ggml, which tells them apart by a parameter."""
+    return "UNARY" if op in _UNARY else "GLU" if op in (*_GATES, "SWIGLU_OAI") else ""
+
+
 def repeated(x: Array, shape: Sequence[int]) -> Array:
     """ggml broadcasts by repeating a tensor from end to end."""
     if any(whole % max(own, 1) for own, whole in zip(x.shape, shape, strict=True)):

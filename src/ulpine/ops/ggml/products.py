@@ -11,8 +11,8 @@ import numpy as np
 from ulpine.numerics.formats import FLOAT16, Array
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.arguments import in_range
-from ulpine.ops.ggml.arithmetic import BLOCK, Arithmetic, as_read, quantising_error
-from ulpine.ops.ggml.blocks import is_blocks, shape_of, unpacked
+from ulpine.ops.ggml.arithmetic import BLOCK, Arithmetic, as_read, quantising_error, sum_errors
+from ulpine.ops.ggml.blocks import has_minimum, is_blocks, minima, shape_of, unpacked
 from ulpine.ops.ggml.table import kernel_of, operator
 from ulpine.ops.parallel import for_each
 from ulpine.ops.record import Call, Result
@@ -34,6 +34,7 @@ class _Rows:
     matrix: Array  # for each row, which matrix of the weights it meets
     shape: tuple[int, ...]  # of the result
     doubt: Array | None
+    sums: Array  # the error of each block's sum, which multiplies the weights' minimum
     arithmetic: Arithmetic
 
 
@@ -53,10 +54,14 @@ def _rows(call: Call) -> _Rows:
         outer, inner = (np.arange(x.shape[axis]) * stack[axis] // x.shape[axis] for axis in (0, 1))
         matrix = np.broadcast_to((outer[:, None] * stack[1] + inner)[..., None], x.shape[:3])
     arithmetic = kernel_of(call).arithmetic
-    rows, doubt = as_read(unpacked(x).reshape(-1, terms), arithmetic.activations)
+    given = unpacked(x).reshape(-1, terms)
+    rows, doubt = as_read(given, arithmetic.activations)
+    sums = np.zeros((len(rows), terms // BLOCK * has_minimum(call.tensor(0).dtype)))
+    if sums.size and arithmetic.activations.startswith("q8_0"):
+        sums = sum_errors(given, arithmetic.activations)
     if arithmetic.steps == "int8":
         doubt = quantising_error(rows)
-    return _Rows(rows, matrix.reshape(-1), (*x.shape[:3], count), doubt, arithmetic)
+    return _Rows(rows, matrix.reshape(-1), (*x.shape[:3], count), doubt, sums, arithmetic)
 
 
 def multiply(calls: Sequence[Call], *, in_threads: bool = False, bounded: bool = True) -> list[Result]:
@@ -64,6 +69,7 @@ def multiply(calls: Sequence[Call], *, in_threads: bool = False, bounded: bool =
     weights, all_rows = calls[0].tensor(0), [_rows(call) for call in calls]
     *_, count, terms = shape_of(weights)
     x, matrix = np.concatenate([rows.x for rows in all_rows]), np.concatenate([rows.matrix for rows in all_rows])
+    sums = np.concatenate([rows.sums for rows in all_rows])
     starts = np.cumsum([0, *(len(rows.x) for rows in all_rows)])
     owner = np.repeat(np.arange(len(calls)), np.diff(starts))
     value, sizes, extra = (np.zeros((len(x), count)) for _ in range(3))
@@ -72,8 +78,9 @@ def multiply(calls: Sequence[Call], *, in_threads: bool = False, bounded: bool =
 
     def fill(index: int, mine: Array, rows: Array, of_rows: Array, first: int) -> None:
         part = slice(first, first + step)
-        w = unpacked(weights[divmod(index, weights.shape[1])][part]).astype(np.float64)
-        value[mine, part] = y = rows @ w.T
+        packed = weights[divmod(index, weights.shape[1])][part]
+        w = unpacked(packed).astype(np.float64)
+        value[mine, part] = y = rows @ w.T + sums[mine] @ minima(packed).T if sums.size else rows @ w.T
         if not bounded:
             return
         of_weights = sizes_of(w)
@@ -126,9 +133,9 @@ class _Factor:
             error += scattered(np.inf, self._of_weights(own.doubt[rows]) + self._of_offsets(own.doubt[rows]))
         elif own.doubt is not None and own.doubt[rows].any():
             error += own.doubt[rows] @ np.abs(self._w).T
-        if how == "q8_1" and self._mean_squares is not None:  # each block's sum is kept in float16, for the offset
+        if how == "q8-open" and self._mean_squares is not None:  # a GPU rounds each block's sum, for the offset
             sums = np.abs(x.reshape(len(x), -1, BLOCK).sum(2)) + 2 * BLOCK * FLOAT16.tiny
-            error += FLOAT16.u * scattered(np.inf, np.square(sums) @ (_OFFSET * self._mean_squares).T)
+            error += 2 * FLOAT16.u * scattered(np.inf, np.square(sums) @ (_OFFSET * self._mean_squares).T)
         if not steps:
             return error
         # Unpacking a weight in float16 rounds twice, and so do a product and its factor.

@@ -181,6 +181,9 @@ class Library:
                     cleanup.callback(self, "ggml_backend_buffer_free", None, buffer)
                     self("ggml_backend_buffer_clear", None, buffer, 0)
                     self("ggml_backend_buffer_set_usage", None, buffer, _WEIGHTS if kind else 0)
+            # Repacking a tensor that has no such kernel would crash.
+            if any(e["buffer"] == "CPU_REPACK" and not t[0].extra for e, t in zip(tensors, made, strict=True)):
+                raise NotImplementedError("this build does not repack these weights")
             graph = self.pointer("ggml_new_graph", contexts[""])
             for index, (entry, tensor) in enumerate(zip(tensors, made, strict=True)):
                 if not entry["op"]:

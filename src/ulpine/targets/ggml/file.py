@@ -26,6 +26,13 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
 @dataclass(frozen=True)
+class Length:
+    """Stands for a list in the metadata."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class Stored:
     type: str  # as the gguf package names it
     shape: tuple[int, ...]  # in NumPy's order
@@ -35,7 +42,7 @@ class Stored:
 @dataclass(frozen=True)
 class File:
     path: Path  # of the first part
-    metadata: Mapping[str, Any]  # a list stands as its length
+    metadata: Mapping[str, Any]
     tensors: Mapping[str, Stored]
 
     @property
@@ -141,4 +148,4 @@ class _Header:
         else:
             for _ in range(count):
                 self._skip(*self._take("Q")) if kind == _TEXT else self._value(kind)
-        return count
+        return Length(count)

@@ -113,7 +113,7 @@ def fit_product(
     if best.startswith("q8") and min(map(_residual, fits)) * _COLLAPSED > _residual(fits[0]):
         best = ""
     # A GPU's codes may differ near a tie, which the rest of its error hides.
-    rounding: Activations = "q8_1" if best.startswith("q8_0") else best
+    rounding: Activations = "q8-open" if best.startswith("q8_0") else best
     steps: list[Steps] = ["float16-sums"] if FLOAT16.holds(got) else ["float16", "float16-sums"]
     wide = [*(Arithmetic(rounding, one) for one in steps), *[Arithmetic("", "int8")] * is_blocks(weights)]
     return _first(call, got, precision, [Arithmetic(best), *wide]).arithmetic
@@ -136,7 +136,7 @@ def _roundings(weights: Array) -> Iterator[Activations]:
     yield ""
     if is_blocks(weights):
         yield from ("q8_K", "q8_K-fused") if block_length(weights.dtype) % 256 == 0 else ()
-        yield from ("q8_0", "q8_0-even", "q8_1")
+        yield from ("q8_0", "q8_0-even", "q8-open")
     yield "bf16" if name_of(weights.dtype) == "bf16" else "float16"
 
 

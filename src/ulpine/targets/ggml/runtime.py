@@ -22,6 +22,7 @@ from ulpine.errors import BackendError, UlpineError, UsageError
 from ulpine.paths import user_path
 from ulpine.targets.ggml.binding import libraries_in
 
+JOB = "ulpine.targets.ggml.worker:serve"
 _SWITCH = re.compile("(GGML|LLAMA)_[A-Z0-9_]+")
 _PROGRAMS = ("llama-cli", "llama-server", "llama-completion")
 _ALIASES = {"metal": "mtl", "hip": "rocm"}
@@ -110,9 +111,11 @@ class Runtime:
         version = f"{build} {identity.version}".strip()
         return replace(identity, version=version, driver=str(self.library), settings=tuple(settings))
 
-    def device_specs(self) -> list[str]:
+    def device_specs(self) -> dict[str, str]:
+        """Each device of this build, the processor first, with what it is."""
         self.identity()
-        return [str(replace(self._spec, device=name.lower())) for name in sorted(self._devices, key="CPU".__ne__)]
+        names = sorted(self._devices, key="CPU".__ne__)
+        return {str(replace(self._spec, device=name.lower())): self._devices[name][1].device for name in names}
 
     def beside(self, spec: str) -> closing[Runtime]:
         return closing(Runtime(spec, self._timeout))
@@ -160,7 +163,7 @@ class Runtime:
         self.rest()
         self.workers += 1
         spec = Spec("ggml", options=self._spec.others("lib"))
-        self._worker = Worker(THIS_PYTHON, "ulpine.targets.ggml.worker:serve", spec, self._scratch)
+        self._worker = Worker(THIS_PYTHON, JOB, spec, self._scratch)
         self._devices = self._request("start", (str(self.library), self._switches))
 
     def _matching(self, wanted: str) -> list[str]:

@@ -19,10 +19,12 @@ from ulpine.targets.ggml.dataflow import Dataflow
 from ulpine.targets.ggml.precision import kind_of
 from ulpine.targets.ggml.replay import kernels
 
+_FORMATS = {"q8": "Q8_1", "q8_0": "Q8_0", "q8_K": "Q8_K"}
+
 
 def arithmetic_text(node: Kernel) -> str:
     activations, steps = node.arithmetic.activations.partition("-")[0], node.arithmetic.steps
-    rounded = f"activations in {activations.replace('q8', 'Q8')}" if activations else ""
+    rounded = f"activations in {_FORMATS.get(activations, activations)}" if activations else ""
     if node.op == "FLASH_ATTN_EXT" and (activations or steps):
         return "attention with float16 queries" + " and sums" * bool(steps)
     told = {"table": "GELU from a float16 table", "float16-sums": "float16 sums", "float16": "float16 products"}

@@ -118,5 +118,8 @@ class _Session:
         )
         return out
 
+    def has_function(self, name: str) -> bool:
+        return self._library.has(name)
+
     def has_format(self, kind: int, name: str) -> bool:
         return self._library.text("ggml_type_name", kind).lower() == name.lower()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -88,7 +89,7 @@ def pointwise(rng: Generator) -> Iterator[Case]:
     for op in ("EXP", "EXPM1", "SIN", "COS"):
         yield Case(op, "from -80 to 80", step(op, rng.uniform(-80, 80, 257)))
     for op in ("REGLU", "GEGLU", "GEGLU_ERF", "GEGLU_QUICK", "SWIGLU", "SWIGLU_OAI"):
-        attrs = {"alpha": 1.702, "limit": 7.0} if op == "SWIGLU_OAI" else {}
+        attrs: dict[str, Any] = {"alpha": 1.702, "limit": 7.0} if op == "SWIGLU_OAI" else {}
         yield Case(op, "two tensors", step(op, 4 * normal((3, 257)), 4 * normal((3, 257)), **attrs))
         yield Case(op, "swapped halves", step(op, 3 * normal((5, 130)), swapped=1, **attrs))
         yield Case(op, "from 1e-8 to 1e8", step(op, wide, normal(wide.size), **attrs))

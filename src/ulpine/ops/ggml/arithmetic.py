@@ -41,7 +41,7 @@ def as_read(x: Array, how: Activations) -> tuple[Array, Array | None]:
     if how in ("float16", "bf16"):
         return (FLOAT16 if how == "float16" else BFLOAT16).round(x).astype(np.float64), None
     if how == "q8-open":
-        return _with_open_ties(*(part.astype(np.float64) for part in _blocks(x, BLOCK)), x.shape)
+        return _with_open_ties(x)
     codes, step = _codes(x, how)
     return (codes * (step if how.startswith("q8_K") else FLOAT16.round(step)).astype(np.float64)).reshape(x.shape), None
 
@@ -50,7 +50,7 @@ def sum_errors(x: Array, how: Activations) -> Array:
     """For weights with a minimum, each block of activations carries its sum in float16. How far that is off."""
     codes, step = _codes(x, how)
     sums = codes.sum(1, keepdims=True)
-    return (FLOAT16.round(sums * step) - sums.astype(np.float64) * FLOAT16.round(step)).reshape(len(x), -1)
+    return np.asarray(FLOAT16.round(sums * step) - sums.astype(np.float64) * FLOAT16.round(step)).reshape(len(x), -1)
 
 
 def _blocks(x: Array, length: int) -> tuple[Array, Array]:
@@ -71,13 +71,14 @@ def _codes(x: Array, how: Activations) -> tuple[Array, Array]:
     return codes, 1 / inverse if how.startswith("q8_K") else step
 
 
-def _with_open_ties(blocks: Array, peak: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+def _with_open_ties(x: Array) -> tuple[Array, Array]:
     """Blocks of 32 codes from any kernel that rounds to nearest. A code or a scale near a tie may go either way."""
+    blocks, peak = (part.astype(np.float64) for part in _blocks(x, BLOCK))
     step = peak / _TOP
     codes = [np.rint(blocks / step * (1 + side)) for side in (-_NEAR_TIE, _NEAR_TIE)]
     scales = [FLOAT16.round(step * (1 + side)) for side in (-_NEAR_TIE, _NEAR_TIE)]
     low, high = (code * scale for code, scale in zip(codes, scales, strict=True))
-    return ((low + high) / 2).reshape(shape), (np.abs(high - low) / 2).reshape(shape)
+    return ((low + high) / 2).reshape(x.shape), (np.abs(high - low) / 2).reshape(x.shape)
 
 
 def quantising_error(x: Array) -> Array:

@@ -36,15 +36,15 @@ _OBJECT_HEADER = 32  # bytes before each tensor in a context
 _ACCELERATOR_NAMES = ("BLAS", "ZenDNN")
 _OUTPUT, _WEIGHTS = 2, 1  # a tensor's flag, and a buffer's usage
 _LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
-_WARNINGS = (3, 4)
+_ERROR = 4  # a level of the log
 
 
-def _print_warning(level: int, text: bytes, _: Any) -> None:
-    if level in _WARNINGS:
+def _print_error(level: int, text: bytes, _: Any) -> None:
+    if level == _ERROR:
         sys.stderr.write(text.decode(errors="replace"))
 
 
-_log = _LOG(_print_warning)
+_log = _LOG(_print_error)
 
 
 def libraries_in(folder: Path, name: str) -> list[Path]:

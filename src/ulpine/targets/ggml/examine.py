@@ -32,7 +32,7 @@ from ulpine.targets.ggml.runs import Runs, check_repeats, is_identical
 from ulpine.targets.ggml.runtime import Runtime
 from ulpine.targets.ggml.screen import screen
 from ulpine.targets.ggml.summary import summarised
-from ulpine.targets.ggml.verdicts import context_of, first_not_finite, refitted, settle
+from ulpine.targets.ggml.verdicts import check_finite, context_of, refitted, settle
 from ulpine.waiting import finished
 
 _MADE_TOKENS = 32  # as many as make ggml choose its kernels for batches
@@ -109,8 +109,7 @@ def _judge(
             outcome += fused if fused.guilty or outcome.guilty else fused + unstable
         except BackendError as error:
             outcome += Outcome.of(_crash(context, error, is_at_a_node=False))
-        if not outcome.guilty and not all(np.isfinite(x).all() for x in traced.outputs):
-            outcome += Outcome.of(*filter(None, [first_not_finite(context.trace)]))
+        outcome += check_finite(context.trace, outcome, all(np.isfinite(x).all() for x in traced.outputs))
     return Judgement(context, outcome, {}, repeats)
 
 

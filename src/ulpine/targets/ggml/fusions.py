@@ -70,6 +70,7 @@ def check_windows(
 ) -> Outcome:
     """`changed` gives, by turn, the place of each result that is not the trace's bit for bit."""
     operations, nodes = flow.recording.operations, kernels(context.trace.model)
+    unsettled = set(unsettled)
     outcome, known = Outcome(), dict[tuple[str, ...], list[Fault]]()
     for number, window in enumerate(windows):
         context.options.progress("judging fused nodes", number, len(windows))
@@ -84,6 +85,7 @@ def check_windows(
             same = known.setdefault(tuple(nodes[member].op for member in members), [])
             same.append(_fault(context, flow, members, window, verdict, is_studied=len(same) < _MOST_STUDIED))
             outcome += Outcome.of(same[-1])
+            unsettled.add(nodes[index])  # the rest of its window reads its wrong result
     return outcome
 
 

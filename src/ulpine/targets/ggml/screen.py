@@ -16,10 +16,11 @@ from ulpine.judge.precision.arithmetic import Precision
 from ulpine.judge.record import NodeCheck
 from ulpine.judge.trace import Trace
 from ulpine.numerics.compare import finite_part
-from ulpine.numerics.formats import FLOAT16
+from ulpine.numerics.formats import FLOAT16, is_float
 from ulpine.numerics.paging import page_out
 from ulpine.ops import has_products
 from ulpine.ops.ggml.arithmetic import Arithmetic
+from ulpine.ops.ggml.blocks import is_blocks, unpacked
 from ulpine.ops.ggml.products import multiply
 from ulpine.ops.ggml.table import Kernel, kernel_of, under
 from ulpine.ops.record import Call
@@ -81,6 +82,13 @@ def screen(trace: Trace, weights: Sequence[Hashable], progress: Progress) -> lis
     return [found[index] for index in range(len(nodes))]
 
 
+def _is_spoilt(call: Call, comparison: Comparison) -> bool:
+    """ggml leaves open what becomes of a NaN or an infinity, other than a mask's. Where it arose is the finding."""
+    is_reached = not np.isfinite(comparison.exact).all()
+    operands = (unpacked(x) for x in call.values if x is not None and (is_reached or not is_blocks(x)))
+    return any(is_float(x.dtype) and not x.max(initial=0) < np.inf for x in operands)
+
+
 class _Screener:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -112,6 +120,8 @@ class _Screener:
 
     def _screened(self, call: Call, comparison: Comparison) -> Screened:
         node = kernel_of(call)
+        if not comparison.passes and _is_spoilt(call, comparison):
+            return Screened(node, NodeCheck("untried", cause("no-reference", why="an operand holds NaN or infinity")))
         if not comparison.passes:
             return Screened(node, NodeCheck.of([comparison]))
         self._likely[kernel_key(call)] = node.arithmetic

@@ -92,17 +92,28 @@ def _gaps(outcome: Outcome) -> Iterator[Fault]:
     """Unknown is never a pass."""
     named = {node for fault in outcome.faults for node in fault.nodes}
     for node, check in outcome.nodes.items():
-        if check.outcome != "passed" and node not in named:
+        if check.outcome in ("failed", "unknown") and node not in named:
             why = cause("unjudged", op=node.op, why=check.note or cause("incomplete"))
             yield Fault("undecided", "unjudged", (node,), why)
 
 
-def first_not_finite(trace: Trace) -> Fault | None:
-    """For logits with NaN or infinity behind right kernels: the first node that gives one, other than a mask's −inf."""
+def check_finite(trace: Trace, known: Outcome, is_output_finite: bool) -> Outcome:
+    """Behind right kernels, a NaN or an infinity that reaches the output, or leaves a node unjudged, is the model's."""
+    untried = tuple(node for node, check in known.nodes.items() if check.outcome == "untried")
+    if known.guilty or (is_output_finite and not untried):
+        return Outcome()
+    why = cause("outputs-unjudged", why="NaN or infinity is read, though no node gives any")
+    return Outcome.of(_first_not_finite(trace, untried) or Fault("undecided", "unjudged", untried, why))
+
+
+def _first_not_finite(trace: Trace, untried: Sequence[Node]) -> Fault | None:
+    """A mask's −inf does not count."""
     for node in trace.graph.nodes:
         (got,), call = trace.results(node), trace.call(node)
         if is_float_tensor(got) and (special := np.isnan(got) | np.isposinf(got)).any():
             effect = cause("reaches-output", name="logits")
+            if untried:
+                effect = cause("reaches-undefined", label=untried[0].label, op=untried[0].op)
             evidence = [
                 cause("special-elements", count=int(special.sum()), size=got.size, at=index_of(special), effect=effect)
             ]

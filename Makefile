@@ -60,3 +60,8 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 $(ZOO_VENV)/.zoo: benchmarks/zoo-requirements.txt | $(ZOO_VENV)/pyvenv.cfg
 	$(ZOO_VENV)/bin/python $(INSTALL) -r $<
 	@touch $@
+
+# The audit's tests that compile with Inductor, which needs a C++ compiler.
+.PHONY: test-inductor
+test-inductor: $(VENV)/.dev
+	$(BIN)/pytest -m inductor

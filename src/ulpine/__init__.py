@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ulpine.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from ulpine.api.auditing import audit, register_reference
     from ulpine.api.bisecting import bisect
     from ulpine.api.checking import check
     from ulpine.api.comparing import compare
@@ -40,6 +41,7 @@ __all__ = [
     "UlpineError",
     "UsageError",
     "assert_sound",
+    "audit",
     "bisect",
     "check",
     "compare",
@@ -48,11 +50,13 @@ __all__ = [
     "expose",
     "gradient",
     "inspect",
+    "register_reference",
     "sweep",
 ]
 
 # Each name is imported when first used, so that the command line starts quickly.
 _HOMES = {
+    **dict.fromkeys(("audit", "register_reference"), "api.auditing"),
     "check": "api.checking",
     "compare": "api.comparing",
     "doctor": "api.doctoring",

@@ -9,6 +9,7 @@ import os
 import click
 
 from ulpine.backends.thrift import THRIFT
+from ulpine.cli.audit import audit
 from ulpine.cli.bisect import bisect
 from ulpine.cli.check import check
 from ulpine.cli.compare import compare
@@ -28,7 +29,7 @@ class _InOrder(click.Group):
 
 @click.group(
     cls=_InOrder,
-    commands=[check, compare, run, doctor, bisect, inspect, expose, export_web],
+    commands=[check, compare, audit, run, doctor, bisect, inspect, expose, export_web],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True},
 )
 @click.version_option(__version__, message="ulpine %(version)s")

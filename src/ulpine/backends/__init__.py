@@ -52,12 +52,13 @@ def open_backend(spec: str, *, timeout: float | None = None) -> Backend:
     if not timeout > 0:
         raise UsageError(f"A time limit of {timeout:g} s leaves no time; give a positive number of seconds.")
     adapter = adapter_for(parse(spec))
-    if adapter.spec.version and not adapter.npm_package:
+    if adapter.spec.version and not adapter.fetches_releases:
         from ulpine.backends.environments import python_of
 
         # -I also ignores PYTHONPATH, where another release may lie.
         return IsolatedBackend(adapter, [str(python_of(adapter)), "-I"], timeout)
     require_installed(adapter)
+    adapter.prepare()
     return IsolatedBackend(adapter, THIS_PYTHON, timeout)
 
 
@@ -66,9 +67,10 @@ def open_program(spec: str, graph: Graph | Future[Graph]) -> Program:
     from ulpine.backends.local import LocalProgram
 
     adapter = adapter_for(parse(spec))
-    if adapter.spec.version and not adapter.npm_package:
+    if adapter.spec.version and not adapter.fetches_releases:
         raise UsageError(f"{spec} cannot be loaded into this process; leave out @VERSION, or use `ulpine check`.")
     require_installed(adapter)
+    adapter.prepare()
     return LocalProgram(adapter, graph)
 
 
@@ -94,10 +96,4 @@ def published_versions(name: str, between: tuple[str, str] | None = None) -> lis
 
     `between` is an older and a newer release. Those that do not lie between them may be left out, which is quicker.
     """
-    from ulpine.backends.environments import releases_of
-    from ulpine.backends.npm import releases_on_npm
-
-    adapter = adapter_for(replace(parse(name), version="0"))
-    if adapter.npm_package:
-        return releases_on_npm(adapter.npm_package, between)
-    return releases_of(adapter.packages()[0], between)
+    return adapter_for(replace(parse(name), version="0")).releases(between)

@@ -59,7 +59,7 @@ class Adapter(ABC):
     fragile = False  # an error may leave the device unusable until the process ends, as it does on most GPUs
     starts_programs = False  # which are alive between runs too, and must end with the worker
     keeps_state = True  # the runs of one built model share a process, so one may leave something for the next
-    npm_package = ""  # if there is one, `@VERSION` is a release of it, which the adapter fetches itself
+    fetches_releases = False  # `@VERSION` is no release on PyPI; the adapter gets it itself, and lists `releases`
 
     def __init__(self, spec: Spec) -> None:
         """Subclasses read their device and options here, and raise `UsageError` for those that cannot be right."""
@@ -68,6 +68,15 @@ class Adapter(ABC):
     def packages(self) -> tuple[str, ...]:
         """What pip must install. `@VERSION` is the release of the first."""
         return ()
+
+    def releases(self, between: tuple[str, str] | None) -> list[str]:
+        """See `published_versions`."""
+        from ulpine.backends.environments import releases_of
+
+        return releases_of(self.packages()[0], between)
+
+    def prepare(self) -> None:  # noqa: B027  # most have nothing to do
+        """Slow work of a first use. It is done in Ulpine's own process, outside any time limit."""
 
     def companions(self) -> list[str]:
         """What else the environment of `@VERSION` needs, as requirements."""

@@ -117,7 +117,7 @@ class Command(Adapter):
             raise BackendError(
                 f"{program} wrote {sorted(results)[:5]}; name each array as its output, such as {wanted!r}"
             )
-        return {name: _from_file(results[name], dtype) for name, dtype in job.outputs.items() if name in results}
+        return {name: as_declared(results[name], dtype) for name, dtype in job.outputs.items() if name in results}
 
     def script(self) -> str:
         return script_of([run_program], [f"return run_program({self._words!r}, str(model_path), dict(feed))"])
@@ -136,7 +136,7 @@ def _to_file(name: str, value: Value) -> Value:
     return np.asarray(value, str if value.dtype.kind == "O" else None, order="C")
 
 
-def _from_file(value: Value, declared: Any) -> Value:
+def as_declared(value: Value, declared: Any) -> Value:
     """The file's type is the program's choice, and says nothing of the runtime: scripts often write 64 bits."""
     import numpy as np
 

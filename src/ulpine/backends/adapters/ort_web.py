@@ -99,6 +99,7 @@ def run_on_page(
 
 class OnnxRuntimeWeb(Adapter):
     npm_package = "onnxruntime-web"
+    fetches_releases = True
     starts_programs = True
 
     def __init__(self, spec: Spec) -> None:
@@ -116,6 +117,11 @@ class OnnxRuntimeWeb(Adapter):
 
     def stage(self, graph: Graph, store: WeightStore) -> Path:
         return store.whole_file_of(graph)
+
+    def releases(self, between: tuple[str, str] | None) -> list[str]:
+        from ulpine.backends.npm import releases_on_npm
+
+        return releases_on_npm(self.npm_package, between)
 
     def start(self) -> Identity:
         from onnx.parser import parse_model

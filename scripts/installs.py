@@ -99,6 +99,9 @@ class Place:
     def python(self):
         return self.folder / "venv" / "bin" / "python"
 
+    def command(self, program):
+        return [self.python.with_name(program)]
+
     def install(self, *arguments):
         uv("venv", "--python", self.base, self.folder / "venv")
         uv("pip", "install", "--python", self.python, *arguments)
@@ -106,7 +109,13 @@ class Place:
 
     def fill(self):
         (self.folder / "work").mkdir()
-        subprocess.run([self.python, ROOT / "examples" / "faulty_fusion.py"], cwd=self.folder / "work", check=True)
+        subprocess.run(
+            [*self.command("python"), ROOT / "examples" / "faulty_fusion.py"],
+            cwd=self.folder / "work",
+            input=b"",
+            capture_output=True,
+            check=True,
+        )
 
     def failures(self, *steps, **variables):
         return [failure for step in steps if (failure := self._failure(step, variables))]
@@ -116,9 +125,10 @@ class Place:
         # With an empty cache, releases and models are really fetched.
         own = {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": "", "XDG_CACHE_HOME": str(self.folder / "cache")}
         done = subprocess.run(
-            [self.python.with_name(program), *arguments],
+            [*self.command(program), *arguments],
             cwd=self.folder / "work",
             env=os.environ | own | variables,
+            input="",
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
@@ -200,24 +210,24 @@ def try_platforms(place):
 TRIALS = {"bare": try_bare, "extras": try_extras, "git": try_git, "lowest": try_lowest, "platforms": try_platforms}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("trials", nargs="*", metavar="TRIAL", help=f"of {', '.join(TRIALS)}; by default all")
+def main(trials, description, kind=Place):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("trials", nargs="*", metavar="TRIAL", help=f"of {', '.join(trials)}; by default all")
     parser.add_argument("--python", default=sys.executable, metavar="PROGRAM", help="the Python to install for")
     parser.add_argument("--show", action="store_true", help="print what each command prints")
     options = parser.parse_args()
-    if unknown := set(options.trials) - TRIALS.keys():
+    if unknown := set(options.trials) - trials.keys():
         parser.error(f"there is no trial called {unknown.pop()}")
     failed = False
     with tempfile.TemporaryDirectory() as folder:
-        for name in options.trials or TRIALS:
-            place = Place(Path(folder, name), options.python, options.show)
+        for name in options.trials or trials:
+            place = kind(Path(folder, name), options.python, options.show)
             place.folder.mkdir()
-            failures = TRIALS[name](place)
+            failures = trials[name](place)
             print(*failures, f"{name}: {'FAILED' if failures else 'passed'}", sep="\n\n", flush=True)
             failed |= bool(failures)
     return int(failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(TRIALS, __doc__))

@@ -301,3 +301,16 @@ def test_a_fault_that_repeats_in_every_block_is_searched_for_once():
     few, many = (judge(blocks(count), faulty(is_fused, backends.scaled)) for count in (4, 16))
     assert len(*blamed(many)) == 32
     assert many.backend_runs < few.backend_runs + 12
+
+
+@pytest.mark.parametrize(("peak", "guilty"), [(200, []), (270, [["h"]])])
+def test_a_cast_that_overflows_is_found_behind_the_division_that_hides_it(real, peak, guilty):
+    text = "g (float[1,8] x) => (y) { p = Mul(x, x)\n h = Cast<to=10>(p)\n f = Cast<to=1>(h)\n m = ReduceMean(f)\n"
+    model, x = graph(text + "s = Sqrt(m)\n y = Div(x, s) }"), np.float32([[1] * 7 + [peak]])
+    assert blamed(judge(model, real("onnxruntime"), {"x": x}), "model-fault") == guilty
+
+
+def test_a_mask_that_a_cast_makes_infinite_is_no_overflow():
+    mask = np.where(np.tri(8), 0, np.finfo(np.float32).min).astype(np.float32)
+    model = graph("g (float16[8,8] x, float[8,8] k) => (y) { h = Cast<to=10>(k)\n s = Add(x, h)\n y = Softmax(s) }")
+    assert judge(model, HEALTHY, {"x": normal(8, 8).astype(np.float16), "k": mask}).verdict == "sound"

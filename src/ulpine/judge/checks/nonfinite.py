@@ -24,9 +24,11 @@ from ulpine.numerics.formats import format_of, is_float
 from ulpine.ops import compute
 from ulpine.ops.node import Node
 from ulpine.ops.record import Value
-from ulpine.ops.traits import Trait, has
+from ulpine.ops.traits import Trait, has, narrows
 
 _UNDERFLOW_REACH = 6  # nodes: from the square in a norm to its division
+_RUINOUS = 2.0**-4  # of the outputs' range: far more than sparing a conversion its rounding moves them
+_MOST_REPLAYS = 4
 
 
 def check_nonfinite(context: Context, checks: Mapping[Node, NodeCheck], outputs: Tensors, loss: float) -> list[Fault]:
@@ -50,7 +52,21 @@ def check_nonfinite(context: Context, checks: Mapping[Node, NodeCheck], outputs:
         # Replayed, the overflow must do about the damage that is seen: the backend may hold more bits than it exposes.
         if hidden and loss / 2 <= influence.of(hidden) <= loss * 8:
             return [_fault(context, influence.foremost(hidden), cause("hidden-overflow", loss=loss))]
-    return list(faults.values())
+    return list(faults.values()) or _hidden_in_conversions(context, right, loss)
+
+
+def _hidden_in_conversions(context: Context, right: set[Node], loss: float) -> list[Fault]:
+    """A conversion overflows in the float64 run too, so its damage shows only beside a run that is spared it."""
+    trace = context.trace
+    nodes = [node for node in trace.in_order(right) if narrows(node) and _is_special(trace.results(node)[0])]
+    spared = {node: {node.outputs[0]: trace.call(node)[0]} for node in nodes if _overflows(trace, node)}
+
+    def damage(*among: Node) -> float:
+        return Influence(context).of_values({name: x for node in among for name, x in spared[node].items()})
+
+    if not spared or (harm := damage(*spared)) <= max(_RUINOUS, 8 * loss):
+        return []
+    return [_fault(context, max(list(spared)[:_MOST_REPLAYS], key=damage), cause("hidden-overflow", loss=harm))]
 
 
 def _swallowed(trace: Trace, checks: Mapping[Node, NodeCheck]) -> dict[str, Cause]:

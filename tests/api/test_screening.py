@@ -74,6 +74,21 @@ def test_a_fault_of_the_claimed_size_in_one_sample_is_found_and_named(seed):
     assert (finding.verdict, finding.nodes, finding.sample) == ("wrong", ["a"], f"sample {index}")
 
 
+def test_inherited_error_does_not_cover_a_fault_in_low_precision():
+    body = "  ".join(f"m{i} = MatMul(t{i}, w)  t{i + 1} = Sin(m{i})" for i in range(8))
+    w = (normal(32, 32) / 2).astype(np.float16)
+    start, deep = (model(f"g (float16[64,32] t0) => (float16[64,32] {y}) {{ {body} }}", w=w) for y in ("t7", "t8"))
+    given = [normal(64, 32, seed=seed).astype(np.float16) for seed in range(20)]
+    marked = ulpine.Session(start, "numpy").run(given[13])["t7"]
+
+    def fault(compute, operands):
+        return compute(operands) * np.float16(1.02 if np.array_equal(operands[0], marked) else 1)
+
+    report = ulpine.check(deep, faulty(named("m7"), fault), samples=given)
+    assert min(sample.error for sample in report.results[0].samples) > 0.05
+    assert [(finding.nodes, finding.sample) for finding in report.findings] == [(["m7"], "sample 13")]
+
+
 def test_a_fault_of_the_untouched_model_alone_is_found():
     def step(call, network):
         is_fused = fused("a", "b")(call.node, network) and call.values[0].max() > 500

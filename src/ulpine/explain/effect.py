@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ulpine.judge.results import Floor, Generation, Metric, SampleResult
 
 _MOST_NAMES = 4
-_LONGEST_NAME = 48
+_LONGEST_NAME, _LONGEST_PATH = 48, 200
 
 
 def reached(metric: Metric, samples: Sequence[SampleResult]) -> float | None:
@@ -89,9 +90,10 @@ def cosine_text(cosine: float) -> str:
 
 
 def short_name(name: str) -> str:
-    """A prompt may be pages long."""
-    is_long = len(name) > _LONGEST_NAME and " " in name
-    return " ".join(name[:_LONGEST_NAME].split()) + "..." if is_long else name
+    """A prompt is quoted, and may be pages long."""
+    if re.fullmatch(r"sample \d+|.*\.\w{1,11}|\S*", name) and len(name) <= _LONGEST_PATH:
+        return name
+    return f'"{name[:_LONGEST_NAME]}{"..." * (len(name) > _LONGEST_NAME)}"'
 
 
 def _names(samples: Sequence[SampleResult]) -> str:

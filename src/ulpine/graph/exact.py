@@ -34,6 +34,21 @@ class ExactRunner:
         """Raises `NoReferenceError` at a node that cannot be computed."""
         return evaluate(self._graph, feed, self._step)
 
+    @np.errstate(all="ignore")
+    def following(self, feed: Mapping[str, Value], seen: Mapping[str, Value]) -> dict[str, Value]:
+        """The right value of each tensor in `seen`, given those before it as they were seen."""
+        exact: dict[str, Value] = {}
+
+        def step(call: Call) -> Sequence[Typed]:
+            results, name = self._step(call), call.node.outputs[0]
+            if name not in seen or call.node not in self._graph.position:
+                return results
+            (exact[name], dtype), *others = results
+            return [(seen[name], dtype), *others]
+
+        evaluate(self._graph, feed, step)
+        return exact
+
     def _step(self, call: Call) -> Sequence[Typed]:
         node = call.node
         if node in self._results:

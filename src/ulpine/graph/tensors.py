@@ -52,7 +52,7 @@ def read_tensors(path: Path, role: str, names: Collection[str]) -> Tensors:
     if reader is None:
         raise UsageError(
             f"{path} is not a kind of tensor file that Ulpine reads; use one of {', '.join(_READERS)}, "
-            "as from numpy.savez(path, NAME=array)."
+            "as from numpy.savez(path, NAME=array). Pictures go as JPEG or PNG."
         )
     try:
         _require_sound_archive(path)

@@ -27,6 +27,7 @@ _KINDS = {
 }
 _MOST_MESSAGE_LINES = 8
 _MOST_TRIED = 8
+_LONGEST_SAMPLE = 200
 _MOST_LINES = 5
 _LEAST_PERCENTAGE = 1e-4
 
@@ -165,7 +166,7 @@ def finding_fields(finding: Finding) -> dict[str, list[str]]:
         "Module": [place.module for place in finding.places[:1]],
         "With" if finding.kind == "group" else "Also at": [_places(finding.places[1:])],
         "In original": [abridged(finding.original_nodes, most=3)],
-        "Shows on": [short_name(finding.sample)],
+        "Shows on": [finding.sample if len(finding.sample) <= _LONGEST_SAMPLE else short_name(finding.sample)],
         "Cause": cause_lines(finding),
         "Evidence": list(finding.evidence),
         "Workaround": [finding.workaround],

@@ -37,7 +37,7 @@ class TextModel:
         ports = [port for port in integers if not _NOT_TOKENS.search(port.name.lower())]
         if not ports:
             names = names_text(port.name for port in self.graph.inputs)
-            raise UsageError(f"No input of the model ({names}) takes tokens; give it --inputs in place of text.")
+            raise UsageError(f"No input of the model ({names}) takes tokens, so text is no sample for it.")
         return next((port for port in ports if port.name == "input_ids"), ports[0])
 
     @property

@@ -72,7 +72,7 @@ class Sampling:
         """One float64 run serves all the backends."""
         graph = self.main.made.graph
         exposed = ExactRunner(probes.exposed_in(graph))
-        screens = [Screen(tally.backend, graph, probes) for tally in tallies]
+        screens = [Screen(tally.backend, graph, probes, exposed, tally.result) for tally in tallies]
         found: list[dict[int, Screened]] = [{} for _ in tallies]
 
         def prepared(sample: Sample) -> tuple[Loaded, Tensors | None]:
@@ -154,4 +154,4 @@ def _tell_of_cheap_pass(
     widest = np.delete(limits, np.s_[outputs : 2 * outputs]).max()
     tally.coarsen(2 * widest * (probes.among + 1) / (inner + 1))
     where = f"the outputs and {inner:,} of {probes.among:,} inner tensors" if inner else "the outputs alone"
-    tally.tried(f"{count:,} more by the cheap pass ({where}, beside float64), in which none stood out")
+    tally.tried(f"{count:,} more by the cheap pass ({where}), none far worse than those")

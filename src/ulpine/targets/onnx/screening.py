@@ -1,6 +1,7 @@
 """The cheap pass: each sample runs on a built model, and is set beside one float64 run, with no bounds.
 
 Outputs alone would hide a fault that pooling or a saturated Softmax shrinks, so a second build shows inner tensors.
+In low precision the error that they inherit would hide one too, so a second float64 run follows the backend's values.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from ulpine.backends.runner import BackendRunner, Runner
 from ulpine.errors import BackendError, NoReferenceError
 from ulpine.explain.agreement import agreements, sample_result
 from ulpine.graph.cut import static_names
+from ulpine.graph.exact import ExactRunner
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.samples import Sample
 from ulpine.graph.trials.branches import turns_of
@@ -34,6 +36,7 @@ T = TypeVar("T")
 _THREADS = min(CORES, 4)  # each holds a float64 run
 _MOST_PROBES = 256
 _PROBE_ELEMENTS = 2**23  # of all inner tensors together
+_COARSE = 2.0**-14  # an accumulated error that float32 does not reach in a healthy model
 _MOST_FAILURES = 8  # in a row, after which a backend is spared the rest: each may cost a crash or a time limit
 
 
@@ -101,8 +104,10 @@ def ahead(work: Callable[[Sample], T], samples: Iterable[Sample]) -> Generator[F
 class Screen:
     """The cheap pass on one backend."""
 
-    def __init__(self, backend: Backend, graph: Graph, probes: Probes) -> None:
-        self._graph, self._probes = graph, probes
+    def __init__(self, backend: Backend, graph: Graph, probes: Probes, reference: ExactRunner, result: Result) -> None:
+        """`result` is that of a sample which has been judged."""
+        self._graph, self._probes, self._reference = graph, probes, reference
+        self._follows = any((node.accumulated_error or 0) > _COARSE for node in result.nodes)
         self._untouched: Runner = BackendRunner(backend, graph)
         self._exposed: Runner | None = BackendRunner(backend, probes.exposed_in(graph)) if probes.names else None
         self._has_exposed, self._failures = False, 0
@@ -122,10 +127,16 @@ class Screen:
         result = sample_result(loaded.sample.name, (one for output in outputs for one in output))
         if (inner := self._inner(loaded.made.feed)) is None:
             return replace(blank, result=result)
+        right = exact
+        if inner and self._follows:
+            try:
+                right = self._reference.following(loaded.made.feed, inner)
+            except NoReferenceError:
+                return replace(blank, result=result)
         errors = [
             *(max((one.error for one in output), default=np.nan) for output in outputs),
             *_errors(loaded.expected, exact, [port.name for port in self._graph.outputs]),
-            *_errors(inner, exact, self._probes.names),
+            *_errors(inner, right, self._probes.names),
         ]
         return replace(blank, result=result, errors=np.array(errors, np.float32))
 

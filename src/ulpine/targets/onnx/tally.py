@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from ulpine.backends.protocol import Backend
 from ulpine.explain.agreement import sample_result
+from ulpine.explain.effect import short_name
 from ulpine.graph.branches import Turn
+from ulpine.graph.given import names_text
 from ulpine.judge.results import PRECEDENCE, Finding, Result, SampleResult, gravest
 from ulpine.targets.onnx.merging import merged, repeat_of
 
@@ -94,7 +96,8 @@ class Tally:
             findings[index] = replace(finding, evidence=(*finding.evidence, *_same_on(others)))
         for reason, (name, *others) in self._left_out.items():
             findings.append(Finding("undecided", "unchecked", (), reason, _same_on(others), sample=name))
-        untried = (f"{name}: {reason}" for reason, names in self._left_out.items() for name in names)
+        left = [name for names in self._left_out.values() for name in names]
+        untried = [f"{names_text(left, most=4)}, which could not be checked"] if left else []
         return replace(self.result, findings=tuple(findings), untried=(*untried, *self.result.untried))
 
 
@@ -106,7 +109,7 @@ def _gist(note: str) -> str:
 def _same_on(samples: Sequence[str]) -> tuple[str, ...]:
     names = list(dict.fromkeys(samples))
     more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return (f"The same on {', '.join(names[:_MOST_NAMES])}{more}.",) if names else ()
+    return (f"The same on {', '.join(map(short_name, names[:_MOST_NAMES]))}{more}.",) if names else ()
 
 
 def _sample_result(sample: str, result: Result) -> SampleResult:

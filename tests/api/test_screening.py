@@ -109,6 +109,15 @@ def test_a_worse_sample_does_not_cover_a_faulty_one():
     assert ("wrong", "sample 20") in [(finding.verdict, finding.sample) for finding in report.findings]
 
 
+def test_a_nan_that_float64_makes_too_is_the_models_fault():
+    given = [np.abs(normal(64, seed=seed)) for seed in range(20)]
+    given[11] *= 0
+    network = model("g (float[64] x) => (float[64] y) { s = ReduceSum(x)  y = Div(x, s) }")
+    assert [(f.verdict, f.sample) for f in ulpine.check(network, "numpy", samples=given).findings] == [
+        ("model-fault", "sample 11")
+    ]
+
+
 def test_a_faulty_majority_is_found_without_judging_it_all():
     report = ulpine.check(MODEL, on_marked(lambda y: y * np.float32(1.001)), samples=samples(marked=range(5, 50)))
     assert (report.verdict, len(judged(report)) <= 10) == ("wrong", True)

@@ -106,7 +106,7 @@ def _sized(
     if steps.crop:
         height, width = steps.crop
         story.append(f"cropped to {height}x{width}")
-        left, top = (picture.width - width) // 2, (picture.height - height) // 2
+        left, top = (steps.centring(margin / 2) for margin in (picture.width - width, picture.height - height))
         picture = picture.crop((left, top, left + width, top + height))
     height, width = target.size[0] or picture.height, target.size[1] or picture.width
     return picture if (width, height) == picture.size else resized(height, width, "resized to the model's")

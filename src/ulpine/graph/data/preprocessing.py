@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     channels: str = "rgb"
+    centring: Callable[[float], int] = math.floor  # of half a margin: transformers rounds down, torchvision to even
 
     def __post_init__(self) -> None:
         sides = (*self.resize, *self.crop, self.longest or 1)
@@ -115,7 +116,9 @@ def _of_timm(name: str, settings: Mapping[str, Any]) -> Preprocessing:
     resize = tuple(math.floor(side / (settings.get("crop_pct") or 0.875)) for side in crop)
     resize = resize if settings.get("crop_mode") == "squash" or crop[0] != crop[1] else resize[:1]
     mean, std = _floats(settings["mean"]), _floats(settings["std"])
-    return Preprocessing(name, resize, 0, crop, settings.get("interpolation", "bilinear"), mean=mean, std=std)
+    return Preprocessing(
+        name, resize, 0, crop, settings.get("interpolation", "bilinear"), mean=mean, std=std, centring=round
+    )
 
 
 def _of_transformers(name: str, settings: Mapping[str, Any]) -> Preprocessing:

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from ulpine.backends.protocol import Backend
 from ulpine.errors import UsageError
@@ -95,8 +96,8 @@ class Course:
         Sampling(self._samples, self._main, self._load, self._add_sample, self._options.progress, judges_all).run(
             tallies
         )
-        for tally in tallies if self._extras.tokens else ():
-            self._generate(tally)
+        for tally, sample in product(tallies, self._samples if self._extras.tokens else ()):
+            judge_generation(tally, sample, self._extras.tokens, self._load, self._add_sample, self._options.progress)
         unclaimed = time.perf_counter() - started - sum(tally.result.seconds for tally in tallies) + seconds
         for tally in tallies:
             tally.result = replace(tally.result, seconds=tally.result.seconds + unclaimed / len(tallies))
@@ -120,14 +121,6 @@ class Course:
         return replace(
             result, samples=samples, floors=floors, effect=text_line(result.generations) or effect or result.effect
         )
-
-    def _generate(self, tally: Tally) -> None:
-        for sample in self._samples:
-            if is_dump(tally.backend):
-                tally.leave_out(sample.name, ONE_RUN)
-            else:
-                tokens, progress = self._extras.tokens, self._options.progress
-                judge_generation(tally, sample, tokens, self._load, self._add_sample, progress)
 
     def _start(self, backend: Backend) -> Tally:
         loaded, main = self._main, self.main

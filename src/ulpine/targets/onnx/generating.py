@@ -31,17 +31,18 @@ def judge_generation(
     """The prompt itself has been judged. `judge` is told the step in words."""
     reader, on_prompt = load.reader, tally.samples[sample.name]
     if on_prompt.error is None or (prompt := reader.prompt_of(sample)) is None:
+        if on_prompt.verdict not in ("wrong", "undecided"):
+            _give_up(tally, sample, "its logits are random, so no text is the right one")
         return
     reference = Side(reader.text_model, ExactRunner(load.graph))
     backend = Side(reader.text_model, BackendRunner(tally.backend, load.graph))
     try:
         with np.errstate(all="ignore"):
             duet = generate_both(reference, backend, reader.tokenizer, prompt, count, progress)
-    except NoReferenceError as error:
-        tally.add_finding(
-            Finding("undecided", "unchecked", (), f"float64 cannot generate: {error}", sample=sample.name)
-        )
-        return
+    except (NoReferenceError, UsageError) as error:
+        if isinstance(error, UsageError) and on_prompt.verdict != "wrong":  # or else the backend's logits may be unfit
+            raise
+        return _give_up(tally, sample, f"no text could be generated: {error}")
     del reference, backend  # and the weights that they hold
     verdicts, is_refused = {0: on_prompt.verdict or "sound"}, False
     for index, (_, feed) in duet.feeds.items():
@@ -50,7 +51,7 @@ def judge_generation(
             try:
                 result = judge(tally, load(Sample(sample.name, given)), f"the step to token {index + 1}")
             except UsageError as error:  # the cache that the backend gave does not suit the model
-                tally.add_finding(Finding("undecided", "unchecked", (), str(error), sample=sample.name))
+                _give_up(tally, sample, str(error))
                 verdicts[index] = "undecided"
                 continue
             verdicts[index] = result.verdict
@@ -65,3 +66,7 @@ def judge_generation(
     if spared := len(generation.errors) - len(verdicts):
         tally.tried(f"the logits and caches of {spared:,} more, beside float64")
         tally.coarsen(2 * JUMP * max(generation.errors))
+
+
+def _give_up(tally: Tally, sample: Sample, why: str) -> None:
+    tally.add_finding(Finding("undecided", "unchecked", (), why, sample=sample.name))

@@ -14,7 +14,7 @@ from ulpine.explain.agreement import measure
 from ulpine.graph.exact import ExactRunner
 from ulpine.graph.given import names_text
 from ulpine.graph.samples import Sample
-from ulpine.judge.comparison import Tensors
+from ulpine.judge.comparison import TOO_WIDE, Tensors
 from ulpine.judge.options import Progress
 from ulpine.judge.results import Finding, Result
 from ulpine.ops.traits import Trait, has
@@ -150,8 +150,10 @@ def _tell_of_cheap_pass(
 ) -> None:
     """A fault may shrink on its way to the next tensor that was seen, so the figure grows with the gaps."""
     limits = selection.limits()
-    inner = 0 if first.errors is None else int(np.count_nonzero(~np.isnan(first.errors[2 * outputs :])))
-    widest = np.delete(limits, np.s_[outputs : 2 * outputs]).max()
+    is_shown = np.zeros(len(limits), bool) if first.errors is None else ~np.isnan(first.errors)
+    # An inner tensor that is all rounding, or a mask that overflows, shows nothing and does not count.
+    seen = limits[2 * outputs :][(is_shown & (limits < TOO_WIDE))[2 * outputs :]]
+    inner, widest = len(seen), max([*limits[:outputs], *seen])
     tally.coarsen(2 * widest * (probes.among + 1) / (inner + 1))
     where = f"the outputs and {inner:,} of {probes.among:,} inner tensors" if inner else "the outputs alone"
     tally.tried(f"{count:,} more by the cheap pass ({where}), none far worse than those")

@@ -25,9 +25,9 @@ from ulpine.graph.exact import ExactRunner
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.samples import Sample
 from ulpine.graph.trials.branches import turns_of
-from ulpine.judge.comparison import Tensors, relative_error
+from ulpine.judge.comparison import Tensors, pairs, relative_error
 from ulpine.judge.results import Result, SampleResult
-from ulpine.numerics.formats import Array
+from ulpine.numerics.formats import Array, is_float
 from ulpine.targets.onnx.loading import Loaded
 from ulpine.threads import CORES
 
@@ -43,7 +43,7 @@ _MOST_FAILURES = 8  # in a row, after which a backend is spared the rest: each m
 @dataclass(frozen=True, eq=False)
 class Screened:
     result: SampleResult
-    form: Hashable  # the shapes of its inputs and the branches that they take
+    form: Hashable  # the shapes of its inputs, the branches that they take, and which outputs hold NaN or infinity
     # Relative errors against float64, NaN where there is none: of each output, each expected output, each inner tensor.
     errors: Array | None
     failure: str = ""  # of the backend
@@ -123,6 +123,8 @@ class Screen:
             self._failures += 1
             return replace(blank, failure=str(error))
         self._failures = 0
+        # A NaN that float64 makes too is no error, but may be the model's fault.
+        blank = replace(blank, form=(blank.form, tuple(_non_finite(got))))
         outputs = [agreements(got, {port.name: exact[port.name]}) for port in self._graph.outputs]
         result = sample_result(loaded.sample.name, (one for output in outputs for one in output))
         if (inner := self._inner(loaded.made.feed)) is None:
@@ -150,6 +152,13 @@ class Screen:
             self._exposed, tensors = None, {}
         self._has_exposed = True
         return tensors
+
+
+def _non_finite(outputs: Tensors) -> Iterator[tuple[str, bool, bool, bool]]:
+    for output, value in outputs.items():
+        for _, x, _ in pairs(output, value, value):
+            if is_float(x.dtype) and not np.isfinite(x).all():
+                yield output, bool(np.isnan(x).any()), bool((x == np.inf).any()), bool((x == -np.inf).any())
 
 
 def _errors(got: Tensors, exact: Mapping[str, object], names: Sequence[str]) -> Iterator[float]:

@@ -19,7 +19,7 @@ demo: $(VENV)/.demo
 	$(BIN)/ulpine check $(DEMO_MODEL) --on onnxruntime --on openvino:cpu,precision=f32
 
 # Installs everything, and runs the linters and the tests.
-test: lint drivers
+test: lint drivers llama
 	$(BIN)/pytest -n 2
 
 # The slow tests, on the zoo's models.
@@ -39,6 +39,18 @@ drivers:
 		$(APT_INSTALL) $(DRIVERS); \
 	fi
 	@command -v npm >/dev/null || { $(APT_INSTALL) npm; }
+
+# conda-forge's llama.cpp, for the tests of ggml. They pin this build, since they find its real faults.
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+.PHONY: llama test-burn
+llama: $(VENV)/llama/bin/llama-cli
+$(VENV)/llama/bin/llama-cli: | $(VENV)/pyvenv.cfg
+	@test -n "$(CONDA)" || { echo "The tests of ggml need llama.cpp; install micromamba, mamba or conda."; exit 1; }
+	$(CONDA) create --quiet --yes --prefix $(abspath $(VENV))/llama --override-channels -c conda-forge "llama.cpp=9222=cpu*"
+
+# Builds Burn with cargo, which takes minutes the first time.
+test-burn: $(VENV)/.dev
+	$(BIN)/pytest -m burn
 
 # Builds the benchmarks' models into the user's cache. PyTorch and its libraries get an environment of their own.
 zoo: $(ZOO_VENV)/.zoo

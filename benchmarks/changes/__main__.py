@@ -64,7 +64,7 @@ def trials(original: Path, changed: Path, backend: Backend, planted: int, seed: 
         f"healthy, {report.verdict}",
         f"{time.process_time() - start:.1f} CPU s, sensitivity {result.sensitivity} {[*causes, *result.notes]}",
     )
-    if causes:
+    if causes or not planted:
         return
     feed = make_feed(graph, feed)[0]
     healthy = backend.run(graph, feed).outputs[0]

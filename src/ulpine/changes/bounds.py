@@ -38,6 +38,7 @@ class Region:
     name: str
     doubts: Mapping[str, Doubt]  # of the tensors that it reads
     keeps_types: bool = True  # whether the rounding of narrow types counts
+    is_rounded: bool = True  # whether any does
 
     @property
     def value(self) -> Array:
@@ -60,7 +61,7 @@ class Region:
     def first_noise(self) -> float:
         """The mean deviation of a few runs of the judge's Monte Carlo."""
         with suppress(NoReferenceError):
-            runs = self.monte_carlo.reruns(_FIRST) if self.nodes else []
+            runs = self.monte_carlo.reruns(_FIRST) if self.nodes and self.is_rounded else []
             return max(
                 (deviation(run[self.name], self.monte_carlo.exact[self.name]) for run in runs if run), default=0.0
             )
@@ -68,7 +69,7 @@ class Region:
 
     def bound(self) -> Comparison | None:
         with suppress(NoReferenceError):
-            found = self.monte_carlo.bounds() if self.nodes else ()
+            found = self.monte_carlo.bounds() if self.nodes and self.is_rounded else ()
             return found[0] if len(found) == 1 and found[0].exact.size == self.value.size else None
         return None
 
@@ -94,8 +95,8 @@ def _limit(exact: Array) -> float:
     return _ROUNDINGS * (format_of(exact.dtype) if is_wide else FLOAT32).u
 
 
-def comparisons(got: Array, exact: Array, regions: Sequence[Region], *, in_full: bool = False) -> Iterator[Comparison]:
-    """`got` beside `exact` under ever dearer bounds. It stops where no more draws could help, unless `in_full`."""
+def comparisons(got: Array, exact: Array, regions: Sequence[Region]) -> Iterator[Comparison]:
+    """`got` beside `exact` under ever dearer bounds. It stops where no more draws could help."""
     is_numeric = is_float_tensor(exact) and is_float_tensor(got)
     floor = _limit(exact) * scale_of(exact) if is_numeric else np.zeros(exact.shape)
     spread, squares = floor, np.zeros(exact.size)
@@ -109,7 +110,7 @@ def comparisons(got: Array, exact: Array, regions: Sequence[Region], *, in_full:
             if is_numeric and deviation(got, exact) > _HOPELESS * deviation(exact + spread, exact):
                 break
     noise = sum(region.first_noise() for region in regions)
-    if in_full or not is_numeric or deviation(got, exact) <= _HOPELESS * (noise + deviation(exact + spread, exact)):
+    if not is_numeric or deviation(got, exact) <= _HOPELESS * noise + _ON_AVERAGE * deviation(exact + spread, exact):
         yield _bounded(regions[0].name, got, exact, spread, [b for region in regions if (b := region.bound())])
     else:
         yield _bounded(regions[0].name, got, exact, spread + noise * scale_of(exact), [])

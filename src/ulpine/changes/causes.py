@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from ulpine.changes.bounds import deviation
 from ulpine.changes.ideal import Side, is_conversion
 from ulpine.changes.locating import Change
 from ulpine.explain.words import words
 from ulpine.judge.causes.patterns import pattern_of
 from ulpine.judge.comparison import Comparison
 from ulpine.judge.precision.arithmetic import is_float_tensor
-from ulpine.numerics.formats import Array, widen
+from ulpine.numerics.formats import FLOAT16, FLOAT32, Array, widen
 from ulpine.ops.node import Node
 from ulpine.ops.traits import Trait, has
 
@@ -34,7 +34,8 @@ def differences(change: Change) -> list[Difference]:
     changed, side = change.pairing.changed, change.pairing.original.side
     mine, theirs = _working(changed, change.nodes), _working(side, change.original_nodes)
     alike = list(_alike(mine, theirs))
-    found = [one for node, other in alike for one in _of_attributes(node, other)]
+    found = [one for node in change.nodes for one in _of_quantiser(changed, node)]
+    found += [one for node, other in alike for one in _of_attributes(node, other)]
     found += [one for node, other in alike for one in _of_operands(change, node, other)]
     extra, lacking = Counter(node.op for node in mine), Counter(node.op for node in theirs)
     extra, lacking = extra - lacking, lacking - extra
@@ -63,6 +64,18 @@ def _of_operators(extra: Counter[str], lacking: Counter[str]) -> str:
     if extra and lacking:
         return f"{new} stands for the original's {old}, and computes something else"
     return f"the original has no {new} here" if extra else f"the original's {old} is missing"
+
+
+def _of_quantiser(side: Side, node: Node) -> Iterator[Difference]:
+    source = side.graph.producers.get(node.inputs[0]) if has(node, Trait.DEQUANTISES) else None
+    if source is not None and source.op == "QuantizeLinear":
+        for what, mine, theirs in zip(("scale", "zero point"), node.inputs[1:], source.inputs[1:], strict=False):
+            now, before = (side.values.get(name, (None,))[0] for name in (mine, theirs))
+            if now is not None and before is not None and now.size == before.size == 1 and now != before:
+                yield Difference(
+                    f"it is quantised with a {what} of {_text(before)}, and dequantised with {_text(now)}", node
+                )
+                yield Difference("", source)
 
 
 def _of_attributes(node: Node, other: Node) -> Iterator[Difference]:
@@ -98,11 +111,19 @@ def _of_operands(change: Change, node: Node, other: Node) -> Iterator[Difference
                     and now.dtype.kind not in "OUS"
                     and not (is_codes and pairing.sources.get(name))
                 ):
-                    yield Difference(_of_constant(name, now, before), node, other)
-            elif partners[index]:
+                    yield Difference(_of_constant(_file_name(pairing.changed, name), now, before), node, other)
+            elif partners[index] and partners[index] not in getattr(side.graph.producers.get(theirs), "reads", ()):
                 yield Difference(
                     f"the {node.op} reads {partners[index]} where the original reads {theirs}", node, other
                 )
+
+
+def _file_name(side: Side, name: str) -> str:
+    """Weights that an operator dequantises by itself go by their codes."""
+    node = side.graph.producers.get(name)
+    if node is None or node not in side.lowered.origins:
+        return name
+    return node.inputs[0] if node.inputs[0] in side.lowered.origin(node).inputs else side.lowered.origin(node).inputs[1]
 
 
 def _is_same(now: Array, before: Array) -> bool:
@@ -113,13 +134,19 @@ def _of_constant(name: str, now: Array, before: Array) -> str:
     if max(now.size, before.size) <= _SHOWN:
         return f"the constant {name} is {_text(now)}, and {_text(before)} in the original"
     if now.shape == before.shape and is_float_tensor(before):
-        if deviation(now, before) > 0 and np.count_nonzero(now != before) < now.size / 2:
+        if not now.any():
+            return f"the constant {name} is all zeros, and the original's is not"
+        if np.count_nonzero(now != before) < now.size / 2:
             return (
                 f"the constant {name} differs from the original's in {np.sum(now != before):,} of {now.size:,} elements"
             )
-        found = pattern_of(Comparison(name, now, widen(before), before.dtype, lambda: 2.0**-10 * np.abs(widen(before))))
-        if found.topic not in ("no-pattern", "slices", "border"):
-            return f"the constant {name} is not the original's: {words(found)}"
+        for format in (FLOAT32, FLOAT16):
+            bound = partial(np.multiply, 4 * format.u, np.abs(widen(before)))
+            found = pattern_of(Comparison(name, now, widen(before), before.dtype, bound))
+            if found.topic == "factor":
+                return f"the constant {name} is {found.facts['factor']:.8g} times the original's"
+            if found.topic in ("transposed", "shifted", "offset"):
+                return f"the constant {name} is not the original's: {words(found)}"
     return f"the constant {name} is not the original's"
 
 

@@ -85,12 +85,14 @@ def _step(run: Emulation, node: Node, is_limited: bool) -> Callable[[Call], list
 
 
 def _watch(run: Emulation, side: Side, node: Node, scope: ChainMap[str, Typed]) -> None:
-    """A NaN is laid on the overflow that led to it. An infinity that was there from the start is a mask."""
+    """A NaN is laid on the node that made the infinity behind it, unless that is a constant, as in a mask."""
     for name in node.writes:
         if name in scope and is_float_tensor(value := scope[name][0]) and not np.isfinite(value).all():
             earlier = [run.sources[read] for read in node.reads if read in run.sources]
             has_nan = any(is_float_tensor(x := scope[read][0]) and np.isnan(x).any() for read in node.reads)
-            is_new = np.isnan(value).any() and not has_nan and not any(one in run.overflows for one in earlier)
+            is_new = (
+                np.isnan(value).any() and not has_nan and all(side.static.issuperset(one.writes) for one in earlier)
+            )
             run.sources[name] = (
                 node if is_new or not earlier else min(earlier, key=lambda one: one not in run.overflows)
             )

@@ -18,6 +18,7 @@ from ulpine.graph.cut import Subgraph
 from ulpine.judge.comparison import Tensors
 from ulpine.judge.options import Progress
 from ulpine.judge.precision.arithmetic import is_float_tensor
+from ulpine.ops.record import Value
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Examination:
     pairing: Pairing  # with every change put right
     changes: list[Change]
     layers: list[Layer]
-    emulation: Emulation | None  # of a model that loses bits, or gives NaN
+    emulation: Emulation | None  # of a model that loses bits, or whose outputs are off
     overflow: Overflow | None
 
     @cached_property
@@ -40,8 +41,8 @@ class Examination:
 
 
 @np.errstate(all="ignore")
-def examine(original: Subgraph, changed: Subgraph, replay: Replay, progress: Progress, is_spoilt: bool) -> Examination:
-    """`is_spoilt` says that a backend gave NaN or infinity for the changed model alone."""
+def examine(original: Subgraph, changed: Subgraph, replay: Replay, progress: Progress, is_off: bool) -> Examination:
+    """`is_off` says that a backend's outputs for the two models are noticeably apart."""
     progress("running the original", 0, 0)
     first = Original(Side(lowered(original.graph), replay), original.feed)
     progress("pairing the tensors", 0, 0)
@@ -51,13 +52,19 @@ def examine(original: Subgraph, changed: Subgraph, replay: Replay, progress: Pro
         progress("locating the change", 0, 0)
     changes, pairing = locate(found)
     layers = layers_of(pairing)
-    if not is_spoilt and not any(layer.kinds for layer in layers):
+    is_off = is_off and not (changes and all(np.isfinite(x).all() for x in _results(changes[0])))
+    if not is_off and not any(layer.kinds for layer in layers):
         return Examination(pairing, changes, layers, None, None)
     progress("running the changed model in its own types", 0, 0)
     emulation = emulate(pairing, changed.feed)
     overflow = overflow_in(pairing, changed.feed, emulation)
     changes = [change for change in changes if not (overflow and _is_the_overflow(change))]
     return Examination(pairing, changes, layers, emulation, overflow)
+
+
+def _results(change: Change) -> list[Value]:
+    value: Value = change.pairing.changed.values.get(change.name, (None,))[0]
+    return [value] if is_float_tensor(value) else []
 
 
 def _is_the_overflow(change: Change) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -28,7 +29,7 @@ from ulpine.judge.comparison import Comparison
 from ulpine.judge.faults import Failure, Fault, cause
 from ulpine.judge.options import Options
 from ulpine.judge.results import PRECEDENCE, ErrorMap, Finding, NodeResult, Place, Result, Status
-from ulpine.numerics.formats import format_of
+from ulpine.numerics.formats import FLOAT32, format_of
 from ulpine.ops.node import Node
 from ulpine.ops.traits import is_random
 
@@ -112,6 +113,25 @@ class Teller:
         finding = replace(finding, original_nodes=self.original_names(theirs))
         out = self._options.out
         return with_repro(finding, partial(write_overflow, out, finding, overflow, self._backend)) if out else finding
+
+    def of_weak_formula(self) -> Finding:
+        """It lies where the error of a run in the declared types grows most."""
+        emulation, pairing = self._examination.emulation, self._examination.pairing
+        errors = emulation.errors if emulation else {}
+        before = [FLOAT32.u, *accumulate(errors.values(), max)]
+        rises = {
+            node: error / max(last, FLOAT32.u) for (node, error), last in zip(errors.items(), before, strict=False)
+        }
+        name = next(n for n in max(rises, key=rises.__getitem__).writes if n in pairing.pairs) if rises else ""
+        mine, theirs = pairing.regions(name, pairing.pairs[name].partner) if name else (None, None)
+        return Finding(
+            "imprecise",
+            "weak-formula",
+            self.places(_likeliest(self._changed, mine.nodes) if mine else ()),
+            "the formula is the same in exact arithmetic, but it loses more to rounding than the original's",
+            allowed="weak-formula" in self._options.allow,
+            original_nodes=self.original_names(theirs.nodes if theirs else ()),
+        )
 
     def _of_losses(self, order: Sequence[Layer]) -> Iterator[Finding]:
         for kind in dict.fromkeys(kind for layer in order for kind in layer.kinds):

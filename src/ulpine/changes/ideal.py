@@ -40,6 +40,10 @@ def is_conversion(node: Node) -> bool:
     return has(node, Trait.CONVERTS | Trait.QUANTISES | Trait.DEQUANTISES) or node.op == "CastLike"
 
 
+def computes(node: Node) -> bool:
+    return not is_conversion(node) and not has(node, Trait.MOVES)
+
+
 def held(value: Value, dtype: DType | None) -> Value:
     """A float in float32 at least, and in no more unless it is declared so. Codes keep the bits below their step."""
     if isinstance(value, list):
@@ -107,6 +111,9 @@ class Side:
         """The node that makes this tensor, and those before it as far back as the tensors in `stop`."""
         node = self.graph.producers.get(name)
         return self.in_order({node, *upstream(self.graph, node.reads, stop)}) if node else []
+
+    def work(self, nodes: Iterable[Node]) -> int:
+        return sum(computes(node) and not self.static.issuperset(node.writes) for node in nodes)
 
     def compute(self, node: Node, scope: Mapping[str, Typed], step: Step = ideal_step) -> dict[str, Typed]:
         """Nothing if an operand is unknown, or if neither the reference nor the backend takes the node."""

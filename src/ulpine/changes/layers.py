@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulpine.changes.ideal import Side, is_conversion
+from ulpine.changes.ideal import Side, computes
 from ulpine.changes.pairing import Pairing
 from ulpine.judge.precision.arithmetic import is_float_tensor
 from ulpine.numerics.formats import DType, format_of, is_float
@@ -48,7 +48,7 @@ def seams(pairing: Pairing) -> dict[str, str]:
 
 
 def _works(node: Node) -> bool:
-    return not is_conversion(node) and (not has(node, Trait.MOVES) or has(node, Trait.LOOKUP))
+    return computes(node) or has(node, Trait.LOOKUP)
 
 
 def layers_of(pairing: Pairing) -> list[Layer]:
@@ -103,9 +103,9 @@ def _losses(pairing: Pairing) -> dict[str, str]:
         if node and has(node, Trait.QUANTISES) and not is_float(dtype):
             losses |= {} if pair and pair.is_twin else {name: _kind(dtype)}
         elif node and has(node, Trait.DEQUANTISES) and changed.rounding_of(name, value):
-            codes = changed.values[node.inputs[0]][1]
-            if codes is not None and codes.itemsize < 4 and not (pair and pair.is_twin):  # a bias has 32 bits
-                losses[name] = _kind(codes, changed.lowered.bits.get(node.inputs[0]))
+            codes, bits = changed.values[node.inputs[0]][1], changed.lowered.bits.get(node.inputs[0])
+            if codes is not None and not (pair and pair.is_twin):
+                losses[name] = _kind(codes, bits)
         elif is_float(dtype):
             own = theirs[pair.partner][1] if pair else None
             if format_of(dtype).bits < (format_of(own).bits if own is not None and is_float(own) else narrowest):
@@ -117,4 +117,5 @@ def _kind(dtype: DType, bits: int | None = None) -> str:
     if bits is None and is_float(dtype):
         return format_of(dtype).name if dtype.itemsize > 1 else "float8"
     low, high = (0, 2**bits - 1) if bits else limits(dtype)
-    return f"int{min(int(high - low).bit_length(), 16)}"
+    width = int(high - low).bit_length()
+    return f"int{width if width <= 16 else 8}"  # a bias has 32 bits, at the scale of a product of 8-bit codes

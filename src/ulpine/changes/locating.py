@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulpine.changes.bounds import Region, comparisons, deviation
-from ulpine.changes.ideal import is_conversion
+from ulpine.changes.ideal import computes, is_conversion
 from ulpine.changes.pairing import Pairing
 from ulpine.graph.cut import upstream
 from ulpine.graph.model import Graph
 from ulpine.judge.comparison import Comparison
 from ulpine.judge.precision.arithmetic import is_float_tensor
 from ulpine.ops.node import Node
-from ulpine.ops.traits import Trait, has
 
 _MOST_CHANGES = 12  # each costs a run of the model behind it
 _MOST_TENSORS = 60  # tried for each, from the first without a partner
@@ -55,8 +54,11 @@ def locate(pairing: Pairing) -> tuple[list[Change], Pairing]:
         changes.append(_change(pairing, name, partner))
         pairing = _with_forced(pairing, name, partner)
     # A tensor that differs harmlessly, such as a mask, is only found out once the nodes that read it are right.
-    for change in changes[:] if len(changes) > 1 and not _lost(pairing) else ():
-        if not _lost(without := _with_forced(pairing, change.name, None)):
+    for change in changes[:-1] if not _lost(pairing) else ():
+        without = _with_forced(pairing, change.name, None)
+        graph, spoilt = without.changed.graph, [*_lost(without), *without.forced]
+        reached = {node for name in spoilt for node in without.changed.region(name, without.pairs)}
+        if graph.producers.get(change.name) not in reached and change.name not in without.pairs:
             changes.remove(change)
             pairing = without
     return changes, pairing
@@ -93,10 +95,8 @@ def _behind(pairing: Pairing, name: str) -> list[Node]:
 def _confirmed(pairing: Pairing) -> Iterator[tuple[str, str]]:
     changed, lost = pairing.changed, _lost(pairing)
     astray = upstream(changed.graph, lost, pairing.pairs)
-    # A node that stops short, or does nothing, makes a tensor that the original has too.
-    read = {name for node in astray for name in node.reads if name in pairing.pairs}
-    short = {changed.graph.producers.get(name) for name in read if not pairing.pairs[name].is_twin}
-    nodes = changed.in_order(astray | {node for node in short if node})
+    astray |= _short(pairing, astray)
+    nodes = changed.in_order(astray)
     names = [n for node in nodes for n in node.writes if n not in changed.static and n not in pairing.forced]
     frontier = upstream(pairing.original.side.graph, lost, {pair.partner for pair in pairing.pairs.values()})
     for name in [name for name in names if name in changed.values][:_MOST_TENSORS]:
@@ -107,6 +107,19 @@ def _confirmed(pairing: Pairing) -> Iterator[tuple[str, str]]:
         yield from (
             (name, partner) for partner in _partners(pairing, name, frontier) if _cures(pairing, name, partner, ahead)
         )
+
+
+def _short(pairing: Pairing, astray: set[Node]) -> set[Node]:
+    """The last that computed what these nodes read. One that stops short makes a tensor that the original has too."""
+    found: set[Node] = set()
+    pending = [name for node in astray for name in node.reads if name in pairing.pairs]
+    while pending:
+        name = pending.pop()
+        node = pairing.changed.graph.producers.get(name)
+        if node and node not in found and not (name in pairing.pairs and pairing.pairs[name].is_twin):
+            found.add(node)
+            pending += () if computes(node) else node.inputs[:1]
+    return found
 
 
 def _partners(pairing: Pairing, name: str, frontier: set[Node]) -> list[str]:
@@ -133,31 +146,24 @@ def _partners(pairing: Pairing, name: str, frontier: set[Node]) -> list[str]:
             if is_namesake or (
                 is_related and (candidate.size == value.size or (theirs.op == node.op and len(region) <= len(mine)))
             ):
-                extra = abs(_work(region, side.static) - _work(mine, changed.static))
+                extra = abs(side.work(region) - changed.work(mine))
                 off = deviation(value, candidate.reshape(value.shape)) if candidate.size == value.size else 1
                 if is_namesake or extra <= 1 or off < 0.4 or (extra < 16 and node.domain):
                     ranked.append((not is_namesake, extra > 1, theirs.op != node.op, off, other))
     return [entry[-1] for entry in sorted(ranked)[:_PARTNERS]]
 
 
-def _work(nodes: Sequence[Node], static: frozenset[str]) -> int:
-    return sum(_computes(node) and not static.issuperset(node.writes) for node in nodes)
-
-
-def _computes(node: Node) -> bool:
-    return not is_conversion(node) and not has(node, Trait.MOVES)
-
-
 def _cures(pairing: Pairing, name: str, partner: str, ahead: Sequence[Node]) -> bool:
     """Whether a later node, which does more than pass the tensor on, then finds a partner that it lacked."""
     fork = _with_forced(pairing, name, partner, ahead[:1])
     outputs = {port.name for port in pairing.changed.graph.outputs}
+    later = {made for node in downstream(pairing.original.side.graph, partner) for made in node.writes} - {partner}
     for node in ahead[1:]:
         fork.advance([node])
         for made in node.writes:
             if made in fork.pairs and made not in pairing.pairs and made not in fork.changed.static:
                 is_new = all(fork.pairs[made].partner != fork.pairs[n].partner for n in node.reads if n in fork.pairs)
-                if made in outputs or (_computes(node) and is_new):
+                if made in outputs or (computes(node) and is_new and fork.pairs[made].partner in later):
                     return True
     return False
 
@@ -166,7 +172,7 @@ def _change(pairing: Pairing, name: str, partner: str) -> Change:
     changed, side, pairs = pairing.changed, pairing.original.side, pairing.pairs
     nodes = set(changed.region(name, pairs))
     # A quantiser or a Cast is blamed along with the layer that it belongs to.
-    while not any(map(_computes, nodes - {changed.graph.producers.get(n) for n in changed.static})):
+    while not any(map(computes, nodes - {changed.graph.producers.get(n) for n in changed.static})):
         read = [n for node in nodes for n in node.reads if n in pairs and n not in changed.static]
         earlier = {member for n in read for member in changed.region(n, pairs)}
         if earlier <= nodes or not all(is_conversion(node) for node in nodes if name in node.writes):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ulpine.errors import UsageError
+from ulpine.graph.acceptance import Candidate
+from ulpine.graph.branches import Turn
 from ulpine.graph.data.reader import Reader
 from ulpine.graph.evaluate import stored
 from ulpine.graph.given import names_text, shape_text
@@ -15,8 +16,7 @@ from ulpine.graph.inputs import Made, make
 from ulpine.graph.model import Graph, Port
 from ulpine.graph.samples import Sample
 from ulpine.graph.sizes import Shapes
-from ulpine.graph.trials.sizes import size_trials
-from ulpine.graph.trials.trial import Trial
+from ulpine.graph.trials.branches import turns_of
 from ulpine.judge.comparison import Tensors
 from ulpine.numerics.formats import is_float
 
@@ -28,7 +28,8 @@ class Feeds:
     name: str
     original: Tensors
     changed: Tensors
-    phrases: tuple[str, ...] = ()
+    phrases: tuple[str, ...]
+    turns: frozenset[Turn]  # the branches that the original takes
 
     @property
     def shapes(self) -> tuple[object, ...]:
@@ -52,14 +53,11 @@ class Models:
         """Raises `UsageError` if it cannot be read, or does not suit the models."""
         return make(self._common, self.reader.given(sample), self._shapes, self.seed if seed is None else seed)
 
-    def feeds(self, name: str, feed: Tensors, phrases: Sequence[str] = ()) -> Feeds:
+    def feeds(self, name: str, inputs: Candidate) -> Feeds:
         types = {port.name: port.dtype for port in self.changed.inputs}
-        return Feeds(name, feed, {key: stored(value, types[key]) for key, value in feed.items()}, tuple(phrases))
-
-    def other_sizes(self, main: Made) -> Iterator[Iterator[Feeds]]:
-        """For each of an awkward and the smallest size, feeds to try until the original takes one."""
-        for trials in list(size_trials(main, thorough=False))[:2]:
-            yield (self.feeds(one.words, one.candidate.feed) for one in trials if isinstance(one, Trial))
+        changed = {key: stored(value, types[key]) for key, value in inputs.feed.items()}
+        phrases = inputs.phrases if isinstance(inputs, Made) else ()
+        return Feeds(name, inputs.feed, changed, phrases, frozenset(turns_of(inputs)))
 
 
 def _require_alike(role: str, original: Graph, changed: Graph) -> None:

@@ -14,18 +14,20 @@ import numpy as np
 
 from ulpine.changes.bounds import Region, comparisons, deviation, screened
 from ulpine.changes.ideal import Side, held
+from ulpine.changes.offsets import corrected
 from ulpine.changes.original import Original
 from ulpine.changes.weights import Doubt, Restored, restored, uniform
 from ulpine.graph.evaluate import Typed, typed
 from ulpine.judge.comparison import Tensors
 from ulpine.judge.precision.arithmetic import is_float_tensor
+from ulpine.numerics.compare import magnitude
 from ulpine.numerics.formats import Array, DType, is_float
 from ulpine.ops.node import Node
 from ulpine.ops.record import Value
 
 # These only choose where a bound is worth computing. An output always gets one.
 _NEAR = 0.25  # the deviation of a 3-bit layer. Unrelated tensors deviate by 0.6
-_LONGEST = 200  # nodes
+_LONGEST = 100  # nodes that compute
 # Only so few nodes are granted the rounding of narrow types, as for a fused formula. Over many, it would hide a fault.
 _SHORT = 12
 _CANDIDATES = 3
@@ -103,7 +105,9 @@ class Pairing:
             for n in dict.fromkeys(n for node in theirs for n in (*node.reads, *node.writes))
             if n not in partners and n in side.values and (rounded := side.rounding_of(n, side.values[n][0]))
         }
-        return Region(self.changed, mine, name, doubts, len(mine) <= _SHORT), Region(side, theirs, partner, own)
+        return Region(self.changed, mine, name, doubts, self.changed.work(mine) <= _SHORT), Region(
+            side, theirs, partner, own
+        )
 
     def side_by_side(self, name: str, partner: str) -> tuple[Array, Array]:
         """The two tensors in one shape. Beyond a quantiser's range, all values are alike."""
@@ -152,6 +156,14 @@ class Pairing:
             return self._restore(name, restored(value, rounded, self.original), dtype)
         if rounded:
             self.doubts[name] = uniform(rounded.half_step, value.shape)
+        if rounded and candidates and name not in self._outputs:  # rows of a quantised table
+            mine, theirs = self.side_by_side(name, candidates[0])
+            if mine.shape == theirs.shape and np.all(np.abs(mine - theirs) <= 2 * rounded.half_step):
+                return self._pair(
+                    name, Pair(candidates[0], 3 * magnitude(rounded.half_step) / (magnitude(theirs) or 1))
+                )
+            self.refuted |= {name: candidates[0]} if mine.shape == theirs.shape else {}
+            return
         if candidates and (name in self._outputs or (name not in self.changed.static and is_float_tensor(value))):
             self._test(name, candidates[0])
 
@@ -206,19 +218,25 @@ class Pairing:
         is_output, off = name in self._outputs, deviation(mine, theirs)
         if mine.shape != theirs.shape or (off > _NEAR and not is_output):
             return
+        length = self.changed.work(self.changed.region(name, self.pairs.keys() | self.doubts.keys()))
+        if length > (_SHORT if off > _HEALED else _LONGEST) and not is_output:
+            return
         if off > _HEALED and self._is_inherited(name, theirs, off):
             self.refuted[name] = partner
             return
         regions = self.regions(name, partner)
-        is_astray = off > _HEALED and any(n in self.refuted for node in regions[0].nodes for n in node.reads)
-        if len(regions[0].nodes) > (2 * _SHORT if is_astray else _LONGEST) and not is_output:
-            return
         for comparison in comparisons(mine, theirs, regions):
             if comparison.passes:
                 if (sensitivity := comparison.sensitivity()[0]) < _USELESS:
                     return self._pair(name, Pair(partner, sensitivity))
-                self.unproved.add(name)
-                return
+                # That rounding decides the result is an excuse only if it does in the original.
+                blind = replace(regions[0], is_rounded=False)
+                if any(one.passes for one in comparisons(mine, theirs, [blind, regions[1]])):
+                    self.unproved.add(name)
+                    return
+                break
+        if is_float_tensor(theirs) and (found := corrected(*regions, mine, theirs)) is not None:
+            return self._pair(name, Pair(partner, found))
         self.refuted[name] = partner
 
     def _is_inherited(self, name: str, theirs: Array, off: float) -> bool:

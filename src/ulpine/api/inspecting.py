@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from ulpine.api.llamas import open_gguf
 from ulpine.backends.survey import survey
 from ulpine.graph.load import ModelSource, load_model, model_path
 from ulpine.inspection.gguf import settings_of, weights_of_gguf
@@ -11,7 +12,7 @@ from ulpine.inspection.health import examine_weights
 from ulpine.inspection.operators import operator_uses, operators_of
 from ulpine.inspection.weights import is_safetensors, weights_of_graph, weights_of_safetensors
 from ulpine.report.inspection import Inspection, Terminal
-from ulpine.targets.ggml.file import is_gguf, read
+from ulpine.targets.ggml.file import is_gguf
 
 
 def inspect(file: ModelSource) -> Inspection:
@@ -20,7 +21,7 @@ def inspect(file: ModelSource) -> Inspection:
         name = os.fspath(file)
         path = model_path(name)
         if is_gguf(path):
-            model = read(path)
+            model = open_gguf(name)
             return Inspection(name, "gguf", examine_weights(weights_of_gguf(model)), settings=settings_of(model))
         if is_safetensors(path):
             return Inspection(name, "safetensors", examine_weights(weights_of_safetensors(path)))

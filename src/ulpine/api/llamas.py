@@ -6,8 +6,10 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ulpine.api.arguments import floors_of
 from ulpine.errors import BackendError, UsageError
 from ulpine.judge.options import Options
 from ulpine.report.summary import Report
@@ -34,13 +36,14 @@ def check(
     tokens: int | None,
     options: Options,
     timeout: float | None,
-    unusable: Mapping[str, object],
+    unusable: Mapping[str, Any],
 ) -> Report:
-    """`unusable` holds, by name, the arguments that only an ONNX model takes."""
+    """`unusable` holds, by name, the arguments that only an ONNX model takes, and `require`."""
+    from ulpine.explain.effect import settled
     from ulpine.targets.ggml.examine import Task, examine
     from ulpine.targets.ggml.runtime import Runtime
 
-    for name in (name for name, value in unusable.items() if not _is_unset(value)):
+    for name in (name for name, value in unusable.items() if not _is_unset(value) and name != "require"):
         raise UsageError(
             f"A GGUF model takes a prompt, and no {'inputs' if name == 'samples' else name}; leave that out."
         )
@@ -48,6 +51,7 @@ def check(
         raise UsageError(f"{entry} cannot run a GGUF model; name ggml, as in --on ggml:cpu or --on ggml:vulkan.")
     if tokens is not None and (not isinstance(tokens, int) or tokens < 0):
         raise UsageError(f"{tokens!r} tokens cannot be generated; give a whole number that is not negative.")
+    floors = floors_of(unusable.get("require"))
     files = [(os.fspath(model), open_gguf(model)) for model in models]
     steps = DEFAULT_STEPS if tokens is None else tokens
     results = []
@@ -56,7 +60,11 @@ def check(
         for name, file in files:
             for runtime in runtimes:
                 texts: Sequence[str | None] = prompts or [None]
-                results += [examine(Task(name, file, prompt, steps), runtime, options) for prompt in texts]
+                own = [examine(Task(name, file, prompt, steps), runtime, options) for prompt in texts]
+                reached = settled(floors, [sample for result in own for sample in result.samples])
+                for result, prompt in zip(own, texts, strict=True):
+                    findings = tuple(replace(one, sample=(prompt or "") * (len(own) > 1)) for one in result.findings)
+                    results.append(replace(result, findings=findings, floors=reached))
                 runtime.rest()
     return Report(tuple(results))
 
@@ -66,12 +74,16 @@ def _is_unset(value: object) -> bool:
 
 
 def open_gguf(model: object) -> File:
+    from ulpine.graph import hub
     from ulpine.graph.load import model_path
-    from ulpine.targets.ggml.file import read
+    from ulpine.targets.ggml.file import part_names, read
 
     if not isinstance(model, str | os.PathLike):
         raise UsageError("ggml runs GGUF files; name one.")
-    return read(model_path(os.fspath(model)))
+    name = os.fspath(model)
+    for part in part_names(name) if name.startswith(hub.SCHEME) else ():
+        hub.download(part)
+    return read(model_path(name))
 
 
 def device_specs(timeout: float | None) -> list[str]:

@@ -1,4 +1,7 @@
-"""llama.cpp and ggml as a target. `examine.py` has the order of work; the first four files below run in the worker.
+"""llama.cpp and ggml as a target. `examine.py` has the order of work.
 
-binding.py  the user's libggml     llama.py   its libllama     tracer.py  the callback     worker.py  the requests
+In the worker:  launch, worker, binding (libggml), llama (libllama), tracer (the callback)
+Running:        file, runtime, capture, runs, replay
+Judging:        recording, screen, precision, proofs, verdicts; dataflow, fusions, float64
+Reporting:      findings, repro, summary, answers
 """

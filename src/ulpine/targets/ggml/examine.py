@@ -75,10 +75,10 @@ def _examine(blank: Result, task: Task, runtime: Runtime, options: Options, open
     follower = opened.enter_context(ThreadPoolExecutor(1))
     opened.callback(is_cancelled.append, True)
     exact = follower.submit(run_in_float64, flow, outputs, is_cancelled) if outputs else None
-    judgement = _judge(runtime, task.name, flow, runs, script, untouched, traced, options)
+    judgement = _judge(runtime, task.name, flow, runs, script, untouched, traced, replace(options, show=()))
     finish = partial(Finisher(runtime, opened).finish, judgement.context)
     result = result_of(replace(blank, inputs=(phrase,), backend_runs=runs.count), judgement, {}, finish)
-    result = summarised(result, judgement.context.trace, flow)
+    result = summarised(result, judgement.context.trace, flow, options.show)
     if not isinstance(untouched, Answer):
         return result
     options.progress("running in float64", 0, 0)
@@ -173,8 +173,10 @@ def _with_attention_cure(result: Result, task: Task, runtime: Runtime, options: 
     """llama.cpp builds another graph without flash attention, so that only a whole check can show that this helps."""
 
     def is_curable(finding: Finding) -> bool:
+        if not finding.places:  # it failed between nodes, as when it builds the graph
+            return finding.kind == "backend" and bool(result.inputs)
         is_fault = finding.verdict == "wrong" or finding.kind == "backend"
-        return is_fault and not finding.workaround and [p.op for p in finding.places[:1]] == ["FLASH_ATTN_EXT"]
+        return is_fault and not finding.workaround and finding.places[0].op == "FLASH_ATTN_EXT"
 
     if not any(map(is_curable, result.findings)):
         return result

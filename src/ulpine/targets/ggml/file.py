@@ -63,15 +63,21 @@ def require_package() -> None:
         raise UsageError("The gguf package is not installed; run `pip install 'ulpine[ggml]'`.")
 
 
+def part_names(name: str) -> list[str]:
+    """Of all parts of a split model, from that of any one; none if the name is no part's."""
+    parts = _PART.fullmatch(name)
+    return [f"{parts[1]}-{n + 1:05}-of-{parts[2]}.gguf" for n in range(int(parts[2]))] if parts else []
+
+
 def read(path: Path) -> File:
     require_package()
     own = _part(path)
     count = own.metadata.get("split.count", 1)
     if not isinstance(count, int) or count <= 1:
         return own
-    if not (name := _PART.fullmatch(path.name)) or int(name[2]) != count:
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    if len(paths) != count:
         raise UsageError(f"{path} is one of {count} parts; name them as NAME-00001-of-{count:05}.gguf and so on.")
-    paths = [path.with_name(f"{name[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
     if missing := [part for part in paths if not part.is_file()]:
         raise UsageError(f"{path} is split, and its part {missing[0].name} is missing; put that beside it.")
     parts = [_part(part) for part in paths]

@@ -18,9 +18,9 @@ from ulpine.judge.context import Context, lone_call
 from ulpine.judge.precision.arithmetic import Precision
 from ulpine.judge.precision.proof import Judged, judge_node
 from ulpine.numerics.compare import finite_part
-from ulpine.numerics.formats import FLOAT16, Array
+from ulpine.numerics.formats import Array
 from ulpine.ops import compute, has_products
-from ulpine.ops.ggml.arithmetic import EXACT, Activations, Arithmetic, Steps
+from ulpine.ops.ggml.arithmetic import EXACT, Activations, Arithmetic
 from ulpine.ops.ggml.blocks import block_length, is_blocks, name_of
 from ulpine.ops.ggml.pointwise import TABLED
 from ulpine.ops.ggml.table import Kernel, kernel_of, under
@@ -70,7 +70,7 @@ def compared(call: Call, got: Array, precision: Precision, result: Result | None
 def fit(call: Call, got: Array, precision: Precision, likely: Arithmetic | None = None) -> Fit:
     """The sharpest arithmetic that explains the result, or else the one under which it is a plain fault."""
     if has_products(call.node):
-        arithmetic = fit_product(call, got, precision, likely)
+        arithmetic = fit_product(call, got, precision)
         found = Fit(arithmetic, compared(under(call, arithmetic), got, precision))
         if found.comparison.passes or got.shape[3] <= _SAMPLE:
             return found
@@ -80,14 +80,17 @@ def fit(call: Call, got: Array, precision: Precision, likely: Arithmetic | None 
         again = found if other == arithmetic else Fit(other, compared(under(call, other), got, precision))
         return again if again.comparison.passes else found
     candidates = _candidates(call)
-    if likely in candidates[1:] and (known := _tried(call, got, precision, likely)) and known.comparison.passes:
+    if (
+        likely
+        and likely in candidates[1:]
+        and (known := _tried(call, got, precision, likely))
+        and known.comparison.passes
+    ):
         return known
     return _first(call, got, precision, candidates)
 
 
-def fit_product(
-    call: Call, got: Array, precision: Precision, likely: Arithmetic | None = None, also: Array | None = None
-) -> Arithmetic:
+def fit_product(call: Call, got: Array, precision: Precision, also: Array | None = None) -> Arithmetic:
     """On a few rows of the weights, so that the whole product is computed only once."""
     weights = call.tensor(0)
     if got.shape[3] != weights.shape[2] or not got.size:
@@ -95,11 +98,6 @@ def fit_product(
     rows = np.linspace(0, got.shape[3] - 1, _SAMPLE).astype(int)
     rows = np.unique(rows) if also is None else np.union1d(rows, also)
     call, got = with_operand(call, 0, weights[:, :, rows]), got[..., rows]
-    is_sharp = (
-        likely is not None and not likely.is_wide and not kind_of(replace(kernel_of(call), arithmetic=likely), weights)
-    )
-    if is_sharp and (known := _tried(call, got, precision, likely)) and known.comparison.passes:
-        return known.arithmetic
     fits: list[Fit] = []
     for tried in filter(None, (_tried(call, got, precision, Arithmetic(how)) for how in _roundings(weights))):
         # A wide bound may hold a rounding that the kernel never made. Repeating that one only adds to the residual.
@@ -114,9 +112,16 @@ def fit_product(
         best = ""
     # A GPU's codes may differ near a tie, which the rest of its error hides.
     rounding: Activations = "q8-open" if best.startswith("q8_0") else best
-    steps: list[Steps] = ["float16-sums"] if FLOAT16.holds(got) else ["float16", "float16-sums"]
-    wide = [*(Arithmetic(rounding, one) for one in steps), *[Arithmetic("", "int8")] * is_blocks(weights)]
+    unpacking, sums = Arithmetic(rounding, "float16"), Arithmetic(rounding, "float16-sums")
+    others = [Arithmetic("", "int8")] * is_blocks(weights)
+    wide = [sums, *others] if _is_summed_from_float16(got) else [unpacking, *others, sums]
     return _first(call, got, precision, [Arithmetic(best), *wide]).arithmetic
+
+
+def _is_summed_from_float16(got: Array) -> bool:
+    """A float16 value, or a float32 sum of a few, mostly has its last 6 bits clear. Others do once in 64 times."""
+    words = got[got != 0].astype(np.float32).view(np.uint32)
+    return bool(words.size and np.mean(words % 64 == 0) > 0.25)
 
 
 def factor_of(comparison: Comparison) -> float:
@@ -148,9 +153,8 @@ def _candidates(call: Call) -> Sequence[Arithmetic]:
     return (EXACT, Arithmetic(steps="one-pass")) if call.node.op == "NORM" else (EXACT,)
 
 
-def _tried(call: Call, got: Array, precision: Precision, arithmetic: Arithmetic | None) -> Fit | None:
+def _tried(call: Call, got: Array, precision: Precision, arithmetic: Arithmetic) -> Fit | None:
     """None if the arithmetic overflows where float32 does not: that is no excuse for an infinity."""
-    assert arithmetic is not None
     comparison = compared(under(call, arithmetic), got, precision)
     special = ~np.isfinite(comparison.exact)
     if arithmetic.activations and special.any() and np.isfinite(compute(under(call, EXACT))[0].value[special]).any():

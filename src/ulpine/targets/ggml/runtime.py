@@ -21,8 +21,9 @@ from ulpine.backends.wire import decode, encode
 from ulpine.errors import BackendError, UlpineError, UsageError
 from ulpine.paths import user_path
 from ulpine.targets.ggml.binding import libraries_in
+from ulpine.targets.ggml.launch import LIBRARY_FILE
 
-JOB = "ulpine.targets.ggml.worker:serve"
+JOB = "ulpine.targets.ggml.launch:serve"
 _SWITCH = re.compile("(GGML|LLAMA)_[A-Z0-9_]+")
 _PROGRAMS = ("llama-cli", "llama-server", "llama-completion")
 _ALIASES = {"metal": "mtl", "hip": "rocm"}
@@ -81,6 +82,7 @@ class Runtime:
         self._spec.choice("flash-attn", ("on", "off"))
         self.library = find_library(self._spec.option("lib"))
         self._scratch = Scratch()
+        (self._scratch.folder / LIBRARY_FILE).write_bytes(bytes(self.library))
         self._worker: Worker | None = None
         self._devices: dict[str, tuple[str, Identity]] = {}
         self.device, self.workers, self._files = "", 0, count()

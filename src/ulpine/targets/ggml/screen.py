@@ -24,7 +24,7 @@ from ulpine.ops.ggml.blocks import is_blocks, unpacked
 from ulpine.ops.ggml.products import multiply
 from ulpine.ops.ggml.table import Kernel, kernel_of, under
 from ulpine.ops.record import Call
-from ulpine.targets.ggml.precision import compared, factor_of, fit, fit_product
+from ulpine.targets.ggml.precision import compared, factor_of, fit, fit_product, kind_of
 from ulpine.threads import CORES
 from ulpine.waiting import finished
 
@@ -92,7 +92,9 @@ def _is_spoilt(call: Call, comparison: Comparison) -> bool:
 class _Screener:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._likely: dict[Hashable, Arithmetic] = {}  # it decides only what is tried first
+        # By kernel, what earlier nodes used. It decides only what is tried first.
+        self._likely: dict[Hashable, Arithmetic] = {}
+        self._sharp: dict[Hashable, Arithmetic] = {}
 
     @np.errstate(all="ignore")
     def task(self, calls: Sequence[Call]) -> list[Screened]:
@@ -108,15 +110,22 @@ class _Screener:
         return self._screened(under(call, found.arithmetic), found.comparison)
 
     def _products(self, calls: Sequence[Call]) -> list[Screened]:
-        gots = [self._trace.results(call.node)[0] for call in calls]
-        proved = [
-            under(call, fit_product(call, got, precision_of(kernel_of(call)), self._likely.get(kernel_key(call))))
-            for call, got in zip(calls, gots, strict=True)
-        ]
-        return [
-            self._screened(call, compared(call, got, precision_of(kernel_of(call)), result))
-            for call, got, result in zip(proved, gots, multiply(proved), strict=True)
-        ]
+        """A sharp arithmetic that the same kernel has shown is tried on the whole at once."""
+        assumed = [under(call, self._sharp.get(kernel_key(call)) or self._fitted(call)) for call in calls]
+        screened = []
+        for call, result in zip(assumed, multiply(assumed), strict=True):
+            (got,), node = self._trace.results(call.node), kernel_of(call)
+            comparison = compared(call, got, precision_of(node), result)
+            if not comparison.passes and (other := self._fitted(call)) != node.arithmetic:
+                comparison = compared(call := under(call, other), got, precision_of(node))
+            screened.append(self._screened(call, comparison))
+            node = screened[-1].node
+            if comparison.passes and not node.arithmetic.is_wide and not kind_of(node, call.tensor(0)):
+                self._sharp[kernel_key(call)] = node.arithmetic
+        return screened
+
+    def _fitted(self, call: Call) -> Arithmetic:
+        return fit_product(call, self._trace.results(call.node)[0], precision_of(kernel_of(call)))
 
     def _screened(self, call: Call, comparison: Comparison) -> Screened:
         node = kernel_of(call)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ulpine.explain.findings import place_of
+from ulpine.explain.views import nodes_named, views
 from ulpine.explain.words import count, words
 from ulpine.judge.causes.patterns import extent_of, pattern_of
 from ulpine.judge.comparison import Comparison
-from ulpine.judge.results import Finding, NodeResult, Place, Result
+from ulpine.judge.results import Finding, NodeResult, Place, Result, TensorView
 from ulpine.judge.trace import Trace
 from ulpine.ops import has_products
 from ulpine.ops.ggml.blocks import is_blocks, unpacked
@@ -46,7 +47,14 @@ def _overwritten(trace: Trace, flow: Dataflow) -> Iterator[Finding]:
         yield Finding("wrong", "node", places, why, tuple(map(words, extent_of([comparison]))))
 
 
-def summarised(result: Result, trace: Trace, flow: Dataflow) -> Result:
+def _views(trace: Trace, show: Sequence[str]) -> Iterator[TensorView]:
+    for node in nodes_named(trace.graph, show):
+        given = {name: unpacked(x) if is_blocks(x := trace.values[name][0]) else x for name in node.reads}
+        shown = {name: (x, x.dtype) for name, x in given.items()}
+        yield from views(replace(trace, values={**trace.values, **shown}), [node])
+
+
+def summarised(result: Result, trace: Trace, flow: Dataflow, show: Sequence[str]) -> Result:
     recording, nodes = flow.recording, kernels(trace.model)
     result = replace(result, findings=(*_overwritten(trace, flow), *result.findings))
     overwritten = {place for finding in result.findings if finding.verdict == "wrong" for place in finding.places}
@@ -80,5 +88,6 @@ def summarised(result: Result, trace: Trace, flow: Dataflow) -> Result:
         nodes=rows,
         inputs=tuple(phrase + f"; then {count(steps, 'step')}" * (steps > 0) for phrase in result.inputs),
         notes=(*[f"ggml's own arithmetic was proved, and is no fault: {proved}."] * bool(proved), *result.notes),
+        views=tuple(_views(trace, show)),
         on_cpu=tuple(left),
     )

@@ -52,8 +52,7 @@ class _Session:
 
     def start(self, path: str, switches: Mapping[str, str]) -> dict[str, tuple[str, Identity]]:
         """By each device's name, its backend's name and what it is."""
-        # ggml would start a debugger when it aborts, and OpenMP's threads would spin while each node is read.
-        os.environ.update({"GGML_NO_BACKTRACE": "1", "OMP_WAIT_POLICY": "passive", **switches})
+        os.environ.update(switches)
         try:
             library = self._library = Library(Path(path))
             require_layout(library)

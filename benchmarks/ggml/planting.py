@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 
-from ulpine.targets.ggml import binding, runtime, tracer, worker
+from ulpine.targets.ggml import binding, launch, runtime, tracer, worker
 
 VARIABLE = "ULPINE_PLANTED_IN_GGML"
 
@@ -96,4 +96,4 @@ def serve(*arguments):
         return raws
 
     with mock.patch.object(worker, "Tracer", Tracer), mock.patch.object(binding.Library, "run", run):
-        worker.serve(*arguments)
+        launch.serve(*arguments)

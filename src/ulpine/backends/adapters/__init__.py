@@ -7,6 +7,7 @@ from inspect import isabstract
 
 from ulpine.backends.adapters.base import Adapter
 from ulpine.backends.adapters.browser import Browser
+from ulpine.backends.adapters.burn import Burn
 from ulpine.backends.adapters.command import Command
 from ulpine.backends.adapters.engine import Wgpu
 from ulpine.backends.adapters.ort import OnnxRuntime
@@ -25,6 +26,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "torch": Torch,
     "browser": Browser,
     "onnxruntime-web": OnnxRuntimeWeb,
+    "burn": Burn,
     "command": Command,
 }
 _THROUGH_A_RUNTIME = (
@@ -36,6 +38,8 @@ _MISNOMERS = {
     **dict.fromkeys(("cpu", "gpu", "cuda", "metal", "mps", "vulkan", "webgpu", "rocm"), _THROUGH_A_RUNTIME),
     **dict.fromkeys(("ort", "onnx"), "write onnxruntime"),
     "pytorch": "write torch",
+    "ggml": "ggml runs GGUF models in `check`, and has its own cases in `doctor`",
+    **dict.fromkeys(("llama.cpp", "llamacpp", "llama"), "write ggml"),
 }
 
 
@@ -43,9 +47,10 @@ def adapter_for(spec: Spec) -> Adapter:
     """Checks all that can be checked without importing the runtime."""
     adapter = (ADAPTERS.get(spec.name) or _added_by_a_package(spec.name))(spec)
     # The environment of a release would lack the package that holds an added adapter.
-    if spec.version and not (spec.name in ADAPTERS and adapter.packages()):
+    if spec.version and not (spec.name in ADAPTERS and (adapter.packages() or adapter.fetches_releases)):
         raise UsageError(
-            f"{spec.name} has no releases to choose from; name onnxruntime, onnxruntime-web, openvino, torch or wgpu."
+            f"{spec.name} has no releases to choose from; name onnxruntime, onnxruntime-web, openvino, torch, "
+            "wgpu or burn."
         )
     return adapter
 

@@ -70,7 +70,7 @@ def try_windows(place):
     subprocess.run([*wine, "reg", "add", r"HKCU\Software\Wine", "/v", "Version", "/d", "win10", "/f"], check=True)
     place.set_up("win-64", "x86_64-pc-windows-msvc", "Lib/site-packages", *wine, place.folder / "python/python.exe")
     place.fill()
-    return place.failures(*STEPS)
+    return place.failures(*STEPS, HF_HUB_ETAG_TIMEOUT="60")
 
 
 def try_arm(place):
@@ -81,8 +81,12 @@ def try_arm(place):
     qemu = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", root, "-0", place.python]
     packages = f"lib/python{PYTHON}/site-packages"
     place.set_up("linux-aarch64", "aarch64-manylinux_2_35", packages, *qemu, place.python.with_name("python"))
+    # That folder also hides the list of processes, unless its path is spelled otherwise.
+    (place.folder / "python" / packages / "proc.pth").write_text(
+        "import psutil; psutil.PROCFS_PATH = '/../proc'", "utf-8"
+    )
     place.fill()
-    return place.failures(*STEPS)
+    return place.failures(*STEPS, HF_HUB_ETAG_TIMEOUT="60")
 
 
 if __name__ == "__main__":

@@ -132,6 +132,7 @@ class Place:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
+            errors="replace",  # Windows writes into a pipe in its own code page
         )
         transcript = f"$ {step.line}\n{done.stdout}[exit {done.returncode}]"
         if self.show:

@@ -20,14 +20,14 @@ from ulpine.judge.precision.arithmetic import Precision, is_float_tensor
 from ulpine.judge.record import NodeCheck
 from ulpine.judge.trace import Trace
 from ulpine.numerics.compare import magnitude
-from ulpine.numerics.formats import format_of, is_float
+from ulpine.numerics.formats import Array, format_of, is_float, widen
 from ulpine.ops import compute
 from ulpine.ops.node import Node
 from ulpine.ops.record import Value
 from ulpine.ops.traits import Trait, has, narrows
 
 _UNDERFLOW_REACH = 6  # nodes: from the square in a norm to its division
-_RUINOUS = 2.0**-4  # of the outputs' range: far more than sparing a conversion its rounding moves them
+_RUINOUS = 2.0**-4  # of the outputs' range: far more than the roundings before a conversion move them
 _MOST_REPLAYS = 4
 
 
@@ -56,10 +56,10 @@ def check_nonfinite(context: Context, checks: Mapping[Node, NodeCheck], outputs:
 
 
 def _hidden_in_conversions(context: Context, right: set[Node], loss: float) -> list[Fault]:
-    """A conversion overflows in the float64 run too, so its damage shows only beside a run that is spared it."""
+    """A conversion overflows in the float64 run too, so its damage shows only beside a run in which it saturates."""
     trace = context.trace
     nodes = [node for node in trace.in_order(right) if narrows(node) and _is_special(trace.results(node)[0])]
-    spared = {node: {node.outputs[0]: trace.call(node)[0]} for node in nodes if _overflows(trace, node)}
+    spared = {node: {node.outputs[0]: _saturated(trace.results(node)[0])} for node in nodes if _overflows(trace, node)}
 
     def damage(*among: Node) -> float:
         return Influence(context).of_values({name: x for node in among for name, x in spared[node].items()})
@@ -67,6 +67,10 @@ def _hidden_in_conversions(context: Context, right: set[Node], loss: float) -> l
     if not spared or (harm := damage(*spared)) <= max(_RUINOUS, 8 * loss):
         return []
     return [_fault(context, max(list(spared)[:_MOST_REPLAYS], key=damage), cause("hidden-overflow", loss=harm))]
+
+
+def _saturated(x: Array) -> Array:
+    return np.asarray(np.clip(widen(x), -format_of(x.dtype).largest, format_of(x.dtype).largest))
 
 
 def _swallowed(trace: Trace, checks: Mapping[Node, NodeCheck]) -> dict[str, Cause]:

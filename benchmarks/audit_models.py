@@ -38,7 +38,7 @@ IMAGES = {
         "num_heads": (3, 6),
         "window_size": 4,
     },
-    "mixer_s32_224": {"img_size": 64, "num_blocks": 2, "embed_dim": 64},
+    "levit_128s": {"img_size": 64, "embed_dim": (32, 48, 64), "num_heads": (2, 3, 4), "depth": (1, 1, 1)},
     "poolformer_s12": {"depths": (1, 1, 1, 1), "dims": (16, 32, 48, 64)},
 }
 TEXTS = {

@@ -81,6 +81,7 @@ def main():
                     run(info, sample, backward)
             except (RuntimeError, TypeError, AssertionError) as error:
                 print(f"PyTorch refuses a sample of {info.name}: {error!s:.80}")
+                break
     report(tally, watch.journal.result().findings, time.process_time() - start)
 
 

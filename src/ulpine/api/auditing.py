@@ -30,6 +30,7 @@ def audit(
     steps: str | range | None = None,
     allow: str | Iterable[str] = (),
     out: str | os.PathLike[str] | None = None,
+    name: str = "",
 ) -> Audit:
     """Judges the PyTorch code in a `with` block, eager or compiled. Afterwards, `report` has the verdict.
 
@@ -37,9 +38,11 @@ def audit(
         steps: the optimiser steps to judge, as "A:B" or a range, from 0 within the block. By default, all of it.
         allow: kinds of `imprecise` finding that leave the exit code alone, such as "tf32".
         out: a folder for repros. Without it none are written.
+        name: what the report calls the program. By default, the name of the caller's file.
     """
+    _require_torch()
     folder = None if out is None else require_folder(user_path(out)).absolute()
-    name = Path(sys._getframe(1).f_code.co_filename).name
+    name = name or Path(sys._getframe(1).f_code.co_filename).name
     return Audit(name, None if steps is None else steps_of(steps), Options(allow=allowed_kinds(allow), out=folder))
 
 

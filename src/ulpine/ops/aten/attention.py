@@ -24,7 +24,7 @@ def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
 
 def _scores(q: Tensor, k: Tensor, settings: dict[str, Any]) -> tuple[Tensor, float]:
     if settings["dropout_p"]:
-        raise NoReferenceError("the kernel does not hand out the draws of its dropout")
+        raise NoReferenceError("the draws of its dropout are not known")
     scale = q.size(-1) ** -0.5 if settings["scale"] is None else settings["scale"]
     scores = q @ _for_each_head(k, q).mT * scale
     for name in ("attn_mask", "attn_bias"):
@@ -36,19 +36,25 @@ def _scores(q: Tensor, k: Tensor, settings: dict[str, Any]) -> tuple[Tensor, flo
     return scores, scale
 
 
+def _dropped(x: Tensor, settings: dict[str, Any]) -> Tensor:
+    """A caller that has found a dropout's draws gives them as `kept`, and its rate as `rate`."""
+    return torch.where(settings["kept"], x / (1 - settings["rate"]), 0) if "kept" in settings else x
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> list[Tensor]:
     """The other results serve only the gradient, whose formula does without them, and so judges them too."""
     q, k, v = _wide(query, key, value)
     shares = torch.ops.aten._safe_softmax(_scores(q, k, settings)[0], -1)
-    return [shares.to(query.dtype).to(v.dtype) @ _for_each_head(v, q)]
+    return [_dropped(shares, settings).to(query.dtype).to(v.dtype) @ _for_each_head(v, q)]
 
 
 def attention_backward(grad_out: Tensor, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> list[Tensor]:
     gradient, q, k, v, out = _wide(grad_out, query, key, value, settings["out"])
     scores, scale = _scores(q, k, settings)
     shares = torch.where(scores == -math.inf, 0, (scores - scores.logsumexp(-1, keepdim=True)).exp())
-    of_scores = shares * (gradient @ _for_each_head(v, q).mT - (gradient * out).sum(-1, keepdim=True))
-    shares, of_scores = (x.to(query.dtype).to(q.dtype) for x in (shares, of_scores))
+    of_shares = _dropped(gradient @ _for_each_head(v, q).mT, settings)
+    of_scores = shares * (of_shares - (gradient * out).sum(-1, keepdim=True))
+    shares, of_scores = (x.to(query.dtype).to(q.dtype) for x in (_dropped(shares, settings), of_scores))
 
     def shared(x: Tensor) -> Tensor:
         return x if k.size(1) == q.size(1) else x.to(query.dtype).unflatten(1, (k.size(1), -1)).sum(2)

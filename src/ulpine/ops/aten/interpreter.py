@@ -45,9 +45,11 @@ def storage_of(tensor: Tensor) -> int:
 
 
 def rule_of(op: Op) -> Rule | None:
+    if op.namespace != "aten":
+        return None
     pure = functional(op)
     names = f"{base_name(op)}.{pure._overloadname}", op.overloadpacket.__name__, base_name(op)
-    return next((RULES[name] for name in names if name in RULES), None) if op.namespace == "aten" else None
+    return next((RULES[name] for name in names if name in RULES), None)
 
 
 def inexact(value: float, error: float) -> Tensor:

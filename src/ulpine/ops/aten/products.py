@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -49,18 +50,24 @@ def _forward(x: Term, w: Term, attrs: dict[str, Any], bias: Term | None = None) 
 def _transposed(x: Term, w: Term, attrs: dict[str, Any], bias: Term | None = None) -> Term:
     axes, groups = transposed_axes(attrs, x.value.shape[2:], w.value.shape[2:]), attrs["group"]
     terms = math.prod(w.value.shape[2:]) * len(w.value) // groups
-    bilinear, taps = partial(convolve_transposed, axes=axes, groups=groups), math.prod(w.value.shape[2:])
+    bilinear = partial(convolve_transposed, axes=axes, groups=groups)
 
-    def sizes() -> Array:
-        """Of each tap's share, which is a sum over the channels."""
-        inputs = x.value.reshape(len(x.value), groups, len(w.value) // groups, -1)
-        shares = np.abs(w.value.reshape(groups, inputs.shape[2], -1).mT @ inputs)
-        channels = groups * w.value.shape[1]
-        picks = np.tile(np.eye(taps), (channels, 1)).reshape(-1, 1, *w.value.shape[2:])
-        placed = convolve_transposed(shares.reshape(len(shares), -1, *x.value.shape[2:]), picks, axes, channels)
-        return np.asarray(placed + (np.abs(bias.value) if bias else 0))
+    def taps() -> Iterator[Array]:
+        """Each tap's share: a filter of that tap alone, on an input that is shifted by its place."""
+        if bias:
+            yield bias.value[None, None]
+        for tap in np.ndindex(w.value.shape[2:]):
+            shifts = [axis.before - at * axis.dilation for axis, at in zip(axes, tap, strict=True)]
+            lone = [
+                replace(a, kernel=1, before=max(n, 0), length=max(a.length + min(n, 0), 0))
+                for a, n in zip(axes, shifts, strict=True)
+            ]
+            share = convolve_transposed(x.value, w.value[(..., *(slice(at, at + 1) for at in tap))], lone, groups)
+            yield np.pad(share, [(0, 0)] * 2 + [(a.length - n, 0) for a, n in zip(axes, share.shape[2:], strict=True)])[
+                None
+            ]
 
-    return in_stages(summation.products(bilinear, x, w, terms, bias), sizes, taps)
+    return in_stages(summation.products(bilinear, x, w, terms, bias), taps)
 
 
 def _correlated(gradient: Array, x: Array, shape: Sequence[int], attrs: dict[str, Any]) -> Array:
@@ -75,12 +82,10 @@ def _correlated(gradient: Array, x: Array, shape: Sequence[int], attrs: dict[str
 
 
 def _of_filters(gradient: Term, x: Term, bilinear: summation.Bilinear) -> Term:
-    def sizes() -> Array:
-        return np.asarray(
-            sum(np.abs(bilinear(g[None], one[None])) for g, one in zip(gradient.value, x.value, strict=True))
-        )
+    def samples() -> Iterator[Array]:
+        return (bilinear(g[None], one[None])[None] for g, one in zip(gradient.value, x.value, strict=True))
 
-    return in_stages(summation.products(bilinear, gradient, x, gradient.value[:, 0].size), sizes, len(x.value))
+    return in_stages(summation.products(bilinear, gradient, x, gradient.value[:, 0].size), samples)
 
 
 @rule("convolution _convolution")

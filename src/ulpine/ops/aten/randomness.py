@@ -102,10 +102,11 @@ def log_normal(x: Term, mean: float, spread: float, **_: Any) -> Term:
     return _continuous(x.value.shape, cumulative, lambda p: np.exp(mean + spread * special.ndtri(p)))
 
 
-def _has_chance(got: Array, chance: Any) -> bool:
+def has_chance(got: Array, chance: Any, grain: float = 2.0**-23) -> bool:
+    """`grain` is the step in which the kernel holds a chance."""
     ones, chance = got != 0, np.broadcast_to(chance, got.shape)
     is_possible = (got == ones).all() and not np.any(np.where(ones, chance == 0, chance == 1))
-    grain = 2 * format_of(got.dtype).u if is_float(got.dtype) else 2.0**-23
+    grain = 2 * format_of(got.dtype).u if is_float(got.dtype) else grain
     stray = abs(np.count_nonzero(ones) - chance.sum(dtype=np.float64))
     return bool(is_possible and stray <= deviation(got.size) + grain * got.size)
 
@@ -113,7 +114,7 @@ def _has_chance(got: Array, chance: Any) -> bool:
 @rule("bernoulli", "like")
 def bernoulli(x: Term, chance: Any = None, **_: Any) -> Term:
     shape, chance = x.value.shape, np.asarray(x.value if chance is None else _values(chance), np.float64)
-    return _drawn(shape, lambda: _uniform(shape) < chance, lambda got: _has_chance(got, chance))
+    return _drawn(shape, lambda: _uniform(shape) < chance, lambda got: has_chance(got, chance))
 
 
 @rule("native_dropout")
@@ -121,7 +122,7 @@ def dropout(x: Term, rate: float, train: bool | None) -> list[Term]:
     if train is False or not rate:
         return [x, Term(np.ones(x.value.shape, bool))]
     kept = mul(x, number(1) / (number(1) - number(rate)) if rate < 1 else number(0))
-    mask = _drawn(x.value.shape, lambda: _uniform(x.value.shape) >= rate, lambda got: _has_chance(got, 1 - rate))
+    mask = _drawn(x.value.shape, lambda: _uniform(x.value.shape) >= rate, lambda got: has_chance(got, 1 - rate))
     return [open_choice(kept, lambda got: kept.value * got[1], takes_all=True), mask]
 
 

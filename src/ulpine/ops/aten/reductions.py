@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -48,26 +48,32 @@ def total(x: Term, axes: Axes) -> Term:
         return Term(np.asarray(x.value.sum(axes, keepdims=True)), (sizes,), lambda e: 2 * e, lambda _: 0.0)
     if x.value.dtype.kind != "f":
         return _exactly(np.sum)(x, axes)
-    y, outer = summation.total(x, axes), [axis for axis in axes if x.value.shape[axis] > 1][:-1]
-    return in_stages(y, lambda: _row_sizes(x.value, axes), count(x.value, tuple(outer))) if outer else y
+    y, long = summation.total(x, axes), [axis for axis in axes if x.value.shape[axis] > 1]
+
+    def rows() -> list[Array]:
+        sums = np.moveaxis(x.value.sum(long[-1], keepdims=True), long, range(len(long)))
+        return [sums.reshape(-1, *y.value.shape)]
+
+    return in_stages(y, rows) if len(long) > 1 else y
 
 
-def _row_sizes(x: Array, axes: Axes) -> Array:
-    inner = max(axis for axis in axes if x.shape[axis] > 1)
-    return np.asarray(np.abs(x.sum(inner, keepdims=True)).sum(axes, keepdims=True))
+def in_stages(y: Term, parts: Callable[[], Iterable[Array]]) -> Term:
+    """A sum whose parts a kernel of 16 bits may add up in 16 bits, as the CPU's do over a batch.
 
-
-def in_stages(y: Term, sizes: Callable[[], Array], stages: int) -> Term:
-    """A sum whose parts a kernel of 16 bits may add up in the result itself, as the CPU's do over a batch.
-
-    `sizes` gives the sum of the parts' magnitudes.
+    `parts` gives them in order, in stacks. Each part and each running sum is rounded. A thread that starts midway has
+    other running sums, which the random walk of the parts stands for.
     """
 
     def slack(r: Rounding) -> Bound:
         own = y.slack(r) if y.slack else 0.0
         if r.u <= r.accumulator.u:
             return own
-        return np.asarray(own + replace(r, accumulator=r.step).sum_of(stages) * largest_partial(sizes(), y.value))
+        running, squares, walk, stages = np.zeros(y.value.shape), 0.0, 0.0, 0
+        for stack in parts():
+            sums = running + stack.cumsum(0)
+            running, stages = sums[-1], stages + len(stack)
+            squares, walk = squares + np.square(sums).sum(0), walk + np.square(stack).sum(0)
+        return np.asarray(own + r.u * summation.scattered(np.inf, squares + stages * walk))
 
     return replace(y, slack=slack)
 

@@ -26,6 +26,7 @@ from ulpine.numerics.formats import Array
 from ulpine.ops.aten import schema
 from ulpine.ops.aten.schema import Tensor
 from ulpine.ops.node import Node
+from ulpine.ops.traits import Trait, has
 from ulpine.targets.pytorch.dispatch import Part
 from ulpine.targets.pytorch.nonfinite import NonFinite
 from ulpine.targets.pytorch.program import Program
@@ -96,8 +97,7 @@ class Replay:
         target, place = part.target(), self._place(node)
         self._journal.devices.update(y.device for y in part.outputs)
         self.nonfinite.observe(target, part.operands, part.outputs, place, site.is_gradient)
-        may_be_narrow = part.outputs[0].device.type != "cpu" or any("fp32" in line for line in precision_settings())
-        if part.invocation.has_products and part.outputs[0].dtype == torch.float32 and may_be_narrow:
+        if part.invocation.has_products and _may_lose_bits(node, part.outputs[0]):
             self._proved[node] = self._watch.eager.judge(target, place)
 
     def judge(self, delivered: Sequence[Delivered]) -> None:
@@ -184,3 +184,9 @@ class Replay:
         evidence = (*finding.evidence, *reduced.evidence)
         finding = replace(finding, places=places, evidence=evidence, workaround=reduced.workaround)
         return with_script(finding, reduced.witness, self._journal)
+
+
+def _may_lose_bits(node: Node, result: Tensor) -> bool:
+    if result.dtype != torch.float32:
+        return has(node, Trait.CONVOLVES)  # which may add its parts up in 16 bits
+    return result.device.type != "cpu" or any("mkldnn" in line for line in precision_settings())

@@ -29,11 +29,14 @@ class Part:
     operands: Sequence[Tensor]
     outputs: Sequence[Any]  # tensors, or a truth value
     before: Mapping[int, Any]  # by identity, copies of the operands that the call may have changed
+    can_replay: bool = True
 
     def target(self) -> CallTarget:
         operands = [self.before[id(x)] if id(x) in self.before else array_of(x) for x in self.operands]
         got = [array_of(y) if isinstance(y, torch.Tensor) else np.asarray(y) for y in self.outputs]
-        return CallTarget(self.invocation, operands, got)
+        return CallTarget(
+            self.invocation, operands, got, self.can_replay and self.invocation.op.namespace != "triton_kernel"
+        )
 
 
 class CallMode(TorchDispatchMode):  # type: ignore[misc]

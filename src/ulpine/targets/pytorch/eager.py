@@ -17,13 +17,14 @@ from ulpine.judge.precision.proof import Rounded, confirm, judge_node
 from ulpine.judge.record import NodeCheck
 from ulpine.judge.reduce import smallest_failure
 from ulpine.judge.results import Finding, Place
+from ulpine.numerics.formats import format_of, is_float
 from ulpine.ops.aten.reference import REGISTERED
 from ulpine.targets.pytorch.call import CallTarget
 from ulpine.targets.pytorch.journal import Journal
 from ulpine.targets.pytorch.program import Program
 from ulpine.targets.pytorch.repro import Witness, lightened, precision_settings, with_script
 
-_REGISTER = "it is a custom operator; give it a reference with ulpine.register_reference"
+_REGISTER = "it is none of PyTorch's own; give it a reference with ulpine.register_reference"
 
 
 class Eager:
@@ -45,7 +46,7 @@ class Eager:
         except NoReferenceError as error:
             journal.unjudged([place], str(error))
             return Precision()
-        kinds = judged.precision.kinds
+        kinds = undeclared(judged.precision, target)
         if judged.passes and judged.rounded and target.invocation.has_products:
             self._likely[node.op] = judged.rounded
         if judged.passes and all(journal.has(("imprecise", kind)) for kind in kinds):
@@ -61,10 +62,11 @@ class Eager:
         judgement = self._judgement(target)
         context, outcome = judgement.context, judgement.outcome
         (check,), precision = outcome.nodes.values(), context.precision[target.node]
-        verdicts = {fault.verdict for fault in outcome.faults}
-        if verdicts <= {"imprecise"}:
-            journal.passed(place, check, precision.kinds, target.got[0])
-        for fault in outcome.faults:
+        kinds = undeclared(precision, target)
+        faults = [fault for fault in outcome.faults if fault.verdict != "imprecise" or fault.kind in kinds]
+        if all(fault.verdict == "imprecise" for fault in faults):
+            journal.passed(place, check, kinds, target.got[0])
+        for fault in faults:
             finding = replace(finding_of(context.trace.graph, fault, journal.options.allow), places=(place,))
             key: tuple[object, ...] = (fault.verdict, fault.kind)
             if fault.verdict != "imprecise":
@@ -91,10 +93,16 @@ class Eager:
         return with_call_repro(replace(finding, maps=error_maps(fault)), fault.failure, context, target, self._journal)
 
 
+def undeclared(precision: Precision, target: CallTarget) -> list[str]:
+    """The kinds of lost precision. A call of mixed types, as autocast makes, declares the narrow one too."""
+    declared = {format_of(x.dtype).name for x in target.operands if is_float(x.dtype)}
+    return [kind for kind in precision.kinds if kind not in declared]
+
+
 def with_call_repro(
     finding: Finding, failure: Failure, context: Context, target: CallTarget, journal: Journal
 ) -> Finding:
-    if journal.options.out is None:
+    if journal.options.out is None or not target.can_replay:
         return finding
     small = smallest_failure(context, failure)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.utils import CleanupManager
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ulpine.errors import NoReferenceError
 from ulpine.judge.results import Place
@@ -21,7 +21,7 @@ from ulpine.targets.pytorch.compiled import SUBJECT, Delivered, Region, Replay
 from ulpine.targets.pytorch.guard import contained
 from ulpine.targets.pytorch.reduction import Compiler
 from ulpine.targets.pytorch.tensors import copy_of, frozen, random_streams, random_streams_kept, tensors_in, thawed
-from ulpine.targets.pytorch.watch import Watch
+from ulpine.targets.pytorch.watch import Watch, current_watch
 
 
 @contextmanager
@@ -59,14 +59,9 @@ def _wrap_earlier() -> None:
         hook.scope[hook.name] = torch._dynamo.disable(_wrapped(hook.scope[hook.name], region))
 
 
-def _current_watch() -> Watch | None:
-    modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else ()
-    return next((mode for mode in modes if isinstance(mode, Watch) and mode.is_watching), None)
-
-
 def _wrapped(compiled: Callable[..., Any], region: Region | None) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
-        if (watch := _current_watch()) is None:
+        if (watch := current_watch()) is None:
             return compiled(*args)
         with _disable_current_modes():
             return _audited(compiled, region, watch, args)
@@ -153,7 +148,7 @@ class _RegionCall:
     @torch._dynamo.disable  # type: ignore[untyped-decorator]
     def _before_backward(self, stack: ExitStack, kept: list[Any], cotangents: Sequence[Tensor | None]) -> None:
         kept.clear()
-        if _current_watch() is self._watch:
+        if current_watch() is self._watch:
             stack.enter_context(_disable_current_modes())
             with contained(self._watch.journal, self._places, SUBJECT):
                 kept.append({at: (x, *thawed(frozen([x]))) for at, x in enumerate(cotangents) if x is not None})

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ulpine.explain.words import count
 from ulpine.judge.results import Finding, Result
+from ulpine.targets.pytorch.custom import launches_caught
 from ulpine.targets.pytorch.guard import contained
 from ulpine.targets.pytorch.journal import Journal
 from ulpine.targets.pytorch.regions import regions_caught
@@ -29,6 +30,7 @@ class Session:
 
     def start(self) -> None:
         self._hooks.enter_context(regions_caught())
+        self._hooks.enter_context(launches_caught())
         self._hooks.enter_context(register_optimizer_step_pre_hook(_untraced(self._before_step)))
         self._hooks.enter_context(register_optimizer_step_post_hook(_untraced(self._after_step)))
         if self._steps is None or not self._steps.start:

@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ulpine.ops.aten import schema
 from ulpine.ops.aten.schema import Op
 from ulpine.targets.pytorch.adjoint import Adjoints
 from ulpine.targets.pytorch.dispatch import CallMode, Pending, computes
+from ulpine.targets.pytorch.dropouts import Dropouts
 from ulpine.targets.pytorch.eager import Eager
 from ulpine.targets.pytorch.guard import contained
 from ulpine.targets.pytorch.journal import Journal
@@ -26,7 +28,7 @@ class Watch(CallMode):
         super().__init__()
         self.journal, self.sites = journal, Sites()
         self.eager, self.nonfinite = Eager(journal), NonFinite(journal)
-        self._adjoints = Adjoints(journal)
+        self._adjoints, self._dropouts = Adjoints(journal), Dropouts()
         self._process = os.getpid()
         self.is_on = True  # a backward pass restores the modes under which it began
 
@@ -55,16 +57,22 @@ class Watch(CallMode):
             if op is torch.ops.aten.ones_like.default and self.nonfinite.holds(args[0]) and _starts_backward():
                 self.nonfinite.reaches(args[0], "the loss")
             pending = Pending(op, arguments)
+            self._dropouts.expect(op, arguments)
         returned = op(*args, **kwargs)
         self.journal.tally["eager call"] += 1
         with contained(self.journal, [place]):
-            for part in pending.parts(returned) if pending else ():
+            for part in map(self._dropouts.with_draws, pending.parts(returned) if pending else ()):
                 target = part.target()
                 self.journal.devices.update(x.device for x in tensors_in(part.outputs))
                 self.eager.judge(target, place)
                 self.nonfinite.observe(target, part.operands, part.outputs, place, site.is_gradient)
                 self._adjoints.test(part.invocation, place)
         return returned
+
+
+def current_watch() -> Watch | None:
+    modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else ()
+    return next((mode for mode in modes if isinstance(mode, Watch) and mode.is_watching), None)
 
 
 def _starts_backward() -> bool:

@@ -168,8 +168,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--modes", nargs="+", default=["forward", "train"])
-    parser.add_argument("--casts", nargs="+", default=["off", "on"])
+    parser.add_argument("--modes", nargs="+", choices=["forward", "train"], default=["forward", "train"])
+    parser.add_argument("--casts", nargs="+", choices=["off", "on"], default=["off", "on"])
     for flag in ("--compile", "--speed", "--notes"):
         parser.add_argument(flag, action="store_true")
     options = parser.parse_args()

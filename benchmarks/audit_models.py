@@ -39,7 +39,7 @@ IMAGES = {
         "window_size": 4,
     },
     "levit_128s": {"img_size": 64, "embed_dim": (32, 48, 64), "num_heads": (2, 3, 4), "depth": (1, 1, 1)},
-    "poolformer_s12": {"depths": (1, 1, 1, 1), "dims": (16, 32, 48, 64)},
+    "xcit_nano_12_p16_224": {"depth": 2},
 }
 TEXTS = {
     "bert": ("MaskedLM", _TEXT),

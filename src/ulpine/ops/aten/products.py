@@ -17,7 +17,7 @@ from ulpine.ops.aten.reductions import in_stages, total
 from ulpine.ops.aten.rule import each, literal, rule, wide
 from ulpine.ops.conv import convolve, convolve_transposed, transposed_axes
 from ulpine.ops.matmul import scaled_matmul
-from ulpine.ops.sliding import sliding_axes, windows
+from ulpine.ops.sliding import sliding_axes, spatial_part, windows
 from ulpine.ops.term import Term
 
 
@@ -62,7 +62,7 @@ def _transposed(x: Term, w: Term, attrs: dict[str, Any], bias: Term | None = Non
                 replace(a, kernel=1, before=max(n, 0), length=max(a.length + min(n, 0), 0))
                 for a, n in zip(axes, shifts, strict=True)
             ]
-            share = convolve_transposed(x.value, w.value[(..., *(slice(at, at + 1) for at in tap))], lone, groups)
+            share = convolve_transposed(x.value, spatial_part(w.value, [slice(at, at + 1) for at in tap]), lone, groups)
             yield np.pad(share, [(0, 0)] * 2 + [(a.length - n, 0) for a, n in zip(axes, share.shape[2:], strict=True)])[
                 None
             ]

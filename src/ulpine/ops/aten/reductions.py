@@ -68,12 +68,14 @@ def in_stages(y: Term, parts: Callable[[], Iterable[Array]]) -> Term:
         own = y.slack(r) if y.slack else 0.0
         if r.u <= r.accumulator.u:
             return own
-        running, squares, walk, stages = np.zeros(y.value.shape), 0.0, 0.0, 0
+        running, sizes, squares, walk, stages = np.zeros(y.value.shape), 0.0, 0.0, 0.0, 0
         for stack in parts():
             sums = running + stack.cumsum(0)
             running, stages = sums[-1], stages + len(stack)
+            sizes = sizes + (np.abs(sums) + np.abs(stack)).sum(0)
             squares, walk = squares + np.square(sums).sum(0), walk + np.square(stack).sum(0)
-        return np.asarray(own + r.u * summation.scattered(np.inf, squares + stages * walk))
+        usual = summation.scattered(np.inf, squares + stages * walk)
+        return np.asarray(own + r.u * (np.maximum(sizes, usual) if r.in_step else usual))
 
     return replace(y, slack=slack)
 

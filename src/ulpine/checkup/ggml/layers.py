@@ -76,10 +76,10 @@ def recurrences(rng: Generator) -> Iterator[Case]:
             inputs = normal((heads, width, state)), normal((tokens, heads, width)), normal((tokens, heads))
             rest = -np.exp(normal((heads, rates))), normal((tokens, 1, state)), normal((tokens, 1, state)), first
             yield Case("SSM_SCAN", f"{name}, {detail}", step("SSM_SCAN", *inputs, *rest))
-        q, k, v, a, b = normal((5, tokens, 2, 64)) / 8
-        decay, memory, gates = rng.uniform(0.5, 1, q.shape), normal(2 * 64 * 64), rng.uniform(0, 1, (2, tokens, 2, 1))
+        q, k, v, a, b = normal((5, tokens, 4, 64)) / 8
+        decay, memory, gates = rng.uniform(0.5, 1, q.shape), normal(4 * 64 * 64), rng.uniform(0, 1, (2, tokens, 4, 1))
         yield Case("GATED_DELTA_NET", detail, step("GATED_DELTA_NET", q, k, v, -gates[0], gates[1], memory))
-        yield Case("RWKV_WKV6", detail, step("RWKV_WKV6", k, v, q, normal((2, 64)), decay, memory))
+        yield Case("RWKV_WKV6", detail, step("RWKV_WKV6", k, v, q, normal((4, 64)), decay, memory))
         yield Case("RWKV_WKV7", detail, step("RWKV_WKV7", q, decay, k, v, a, b, memory))
         yield Case("GATED_LINEAR_ATTN", detail, step("GATED_LINEAR_ATTN", k, v, q, decay, memory, scale=0.125))
     yield Case(

@@ -24,7 +24,7 @@ from ulpine.targets.ggml.answers import output_nodes, with_answer
 from ulpine.targets.ggml.capture import Answer, Script
 from ulpine.targets.ggml.dataflow import Dataflow
 from ulpine.targets.ggml.file import File
-from ulpine.targets.ggml.findings import Finisher, crash_of, remedy_text
+from ulpine.targets.ggml.findings import Finisher, crash_of, needs_whole_run, remedy_text
 from ulpine.targets.ggml.float64 import run_in_float64
 from ulpine.targets.ggml.fusions import check_windows, stops_of, windows_of
 from ulpine.targets.ggml.recording import Recording
@@ -48,16 +48,19 @@ class Task:
 
 def examine(task: Task, runtime: Runtime, options: Options) -> Result:
     start = time.perf_counter()
+    result = _with_cures(_checked(task, runtime, options), task, runtime, options)
+    return replace(result, seconds=time.perf_counter() - start)
+
+
+def _checked(task: Task, runtime: Runtime, options: Options) -> Result:
     blank = Result(task.name, runtime.spec, None, (), ())
     # NaN and overflow are evidence here, not accidents. The screen has threads of its own.
     with np.errstate(all="ignore"), threadpool_limits(1, "blas"), ExitStack() as opened:
         try:
             blank = replace(blank, identity=runtime.identity())
-            result = _examine(blank, task, runtime, options, opened)
+            return _examine(blank, task, runtime, options, opened)
         except BackendError as error:
-            result = replace(blank, findings=(Finding("undecided", "backend", (), str(error)),))
-        result = _with_attention_cure(result, task, runtime, options)
-    return replace(result, seconds=time.perf_counter() - start)
+            return replace(blank, findings=(Finding("undecided", "backend", (), str(error)),))
 
 
 def _examine(blank: Result, task: Task, runtime: Runtime, options: Options, opened: ExitStack) -> Result:
@@ -163,27 +166,20 @@ def _crash(context: Context, error: BackendError, is_at_a_node: bool) -> Fault:
         return fault
     node = context.trace.graph.nodes[-1]
     alone = context.trace.cut([node])
-    alone = replace(alone, graph=replace(alone.graph, outputs=()))
     if type(context.target.replay(alone)) is not type(error):
         return replace(fault, nodes=(node,))
     return replace(fault, nodes=(node,), evidence=(cause("fails-alone"),), failure=crash_of(alone))
 
 
-def _with_attention_cure(result: Result, task: Task, runtime: Runtime, options: Options) -> Result:
-    """llama.cpp builds another graph without flash attention, so that only a whole check can show that this helps."""
-
-    def is_curable(finding: Finding) -> bool:
-        if not finding.places:  # it failed between nodes, as when it builds the graph
-            return finding.kind == "backend" and bool(result.inputs)
-        is_fault = finding.verdict == "wrong" or finding.kind == "backend"
-        return is_fault and not finding.workaround and finding.places[0].op == "FLASH_ATTN_EXT"
-
-    if not any(map(is_curable, result.findings)):
-        return result
-    remedy = runtime.without_flash_attention()
-    with suppress(UsageError), runtime.beside(remedy.spec) as other:
-        quiet = replace(options, out=None, show=(), allow=frozenset(ALLOWABLE), repeat=1)
-        if remedy.spec != runtime.spec and examine(task, other, quiet).exit_code == 0:
-            cured = (replace(f, workaround=remedy_text(remedy)) if is_curable(f) else f for f in result.findings)
-            return replace(result, findings=tuple(cured))
+def _with_cures(result: Result, task: Task, runtime: Runtime, options: Options) -> Result:
+    """Settings that change the graph or its schedule. Only a whole check can show that one of them helps."""
+    quiet = replace(options, out=None, show=(), allow=frozenset(ALLOWABLE))
+    for remedy in (runtime.without_flash_attention(), *runtime.remedies(of_schedule=True)) if result.inputs else ():
+        left = [finding for finding in result.findings if needs_whole_run(finding, remedy)]
+        if left and remedy.spec != runtime.spec:
+            runtime.rest()
+            with suppress(UsageError), runtime.beside(remedy.spec) as other:
+                if _checked(task, other, quiet).exit_code == 0:
+                    cured = (replace(f, workaround=remedy_text(remedy)) if f in left else f for f in result.findings)
+                    return replace(result, findings=tuple(cured))
     return result

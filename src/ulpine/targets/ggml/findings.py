@@ -27,6 +27,15 @@ def remedy_text(remedy: Remedy) -> str:
     return f"{remedy.words} (--on {remedy.spec})"
 
 
+def needs_whole_run(finding: Finding, remedy: Remedy) -> bool:
+    """Whether this remedy may cure a fault that no replay has cured."""
+    if finding.workaround or not (finding.verdict == "wrong" or finding.kind in ("backend", "ambiguous")):
+        return False
+    if "flash" in remedy.words:
+        return not finding.places or finding.places[0].op == "FLASH_ATTN_EXT"
+    return not finding.places or (finding.verdict == "wrong" and not finding.maps)  # which come with a replay's failure
+
+
 class Finisher:
     """ggml reads its switches once, so each setting has a worker of its own, started when it is first needed."""
 

@@ -118,10 +118,10 @@ def _probes(alone: Subgraph, node: Kernel, seed: int) -> Iterator[Subgraph]:
             yield alone.with_operands({node.inputs[1]: signs.astype(x.dtype).reshape(x.shape)})
     elif node.op == "FLASH_ATTN_EXT" and len(node.inputs) > 3 and node.inputs[3]:
         mask = alone.operands[node.inputs[3]]
-        last = np.where(np.isfinite(mask), np.arange(mask.shape[3]), 0).max(3, keepdims=True)
-        yield alone.with_operands(
-            {node.inputs[3]: np.where(np.arange(mask.shape[3]) == last, 0, -np.inf).astype(mask.dtype)}
-        )
+        # One key to a query, whose value it must then give; and two, between which the scores decide.
+        order = np.argsort(np.where(np.isfinite(mask), rng.random(mask.shape), np.inf), 3).argsort(3)
+        for count in (1, 2):
+            yield alone.with_operands({node.inputs[3]: np.where(order < count, mask, -np.inf).astype(mask.dtype)})
 
 
 def narrow_faults(context: Context, nodes: Sequence[Kernel]) -> Iterator[Fault]:

@@ -32,8 +32,8 @@ _VISIBLE = "GGML_VK_VISIBLE_DEVICES"
 # By backend, the least drastic first.
 _CURES = {
     "CPU": ("GGML_CPU_DISABLE_FUSION",),
-    "CUDA": ("GGML_CUDA_DISABLE_FUSION", "GGML_CUDA_DISABLE_GRAPHS", "GGML_CUDA_FORCE_CUBLAS_COMPUTE_32F"),
-    "MTL": ("GGML_METAL_FUSION_DISABLE", "GGML_METAL_CONCURRENCY_DISABLE", "GGML_METAL_TENSOR_DISABLE"),
+    "CUDA": ("GGML_CUDA_DISABLE_FUSION", "GGML_CUDA_FORCE_CUBLAS_COMPUTE_32F"),
+    "MTL": ("GGML_METAL_FUSION_DISABLE", "GGML_METAL_TENSOR_DISABLE"),
     "Vulkan": (
         "GGML_VK_DISABLE_FUSION",
         "GGML_VK_DISABLE_MMVQ",
@@ -44,7 +44,14 @@ _CURES = {
         "GGML_VK_DISABLE_COOPMAT2 GGML_VK_DISABLE_COOPMAT GGML_VK_DISABLE_F16",
     ),
 }
-_CURES |= {"ROCm": _CURES["CUDA"], "Metal": _CURES["MTL"]}
+# Those for faults that show only in the whole model.
+_SCHEDULES = {
+    "CPU": ("GGML_CPU_DISABLE_FUSION",),
+    "CUDA": ("GGML_CUDA_DISABLE_FUSION", "GGML_CUDA_DISABLE_GRAPHS"),
+    "MTL": ("GGML_METAL_FUSION_DISABLE", "GGML_METAL_CONCURRENCY_DISABLE"),
+    "Vulkan": ("GGML_VK_DISABLE_FUSION", "GGML_VK_DISABLE_GRAPH_OPTIMIZE GGML_VK_DISABLE_ASYNC"),
+}
+_TWINS = {"ROCm": "CUDA", "Metal": "MTL"}
 
 
 def find_library(prefix: str | None) -> Path:
@@ -122,9 +129,9 @@ class Runtime:
     def beside(self, spec: str) -> closing[Runtime]:
         return closing(Runtime(spec, self._timeout))
 
-    def remedies(self) -> list[Remedy]:
-        remedies = []
-        for switches in map(str.split, _CURES.get(self._devices[self.device][0], ())):
+    def remedies(self, *, of_schedule: bool = False) -> list[Remedy]:
+        remedies, backend = [], self._devices[self.device][0]
+        for switches in map(str.split, (_SCHEDULES if of_schedule else _CURES).get(_TWINS.get(backend, backend), ())):
             spec = replace(self._spec, options={**self._spec.options, **dict.fromkeys(switches, "1")})
             remedies.append(Remedy("set " + " ".join(f"{switch}=1" for switch in switches), str(spec)))
         return remedies

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="METRIC=VALUE",
         help="A floor for each assert_sound that sets none: top1, cosine or snr. Repeatable.",
     )
+    group.addoption("--ulpine-audit", action="store_true", help="Audit the PyTorch code of every test.")
     parser.addini("ulpine_require", "Floors, one a line, unless --ulpine-require is given.", type="linelist")
     parser.addini("ulpine_on", "Backends for assert_sound, one a line, unless --ulpine-on is given.", type="linelist")
 
@@ -48,8 +49,30 @@ def pytest_configure(config: pytest.Config) -> None:
         "require": config.getoption("ulpine_require") or config.getini("ulpine_require"),
         "out": config.invocation_params.dir / out if out else None,  # tests change the working folder
     }
+    config.addinivalue_line("markers", "ulpine_audit(allow=(), steps=None): audit the PyTorch code of this test")
     config.add_cleanup(partial(setattr, testing, "defaults", testing.defaults))
     testing.defaults = defaults
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    """A test that is marked `ulpine_audit` fails where `ulpine audit` would not exit 0."""
+    marker = pyfuncitem.get_closest_marker("ulpine_audit")
+    if marker is None and not pyfuncitem.config.getoption("ulpine_audit"):
+        return (yield)
+    from ulpine.api.auditing import audit
+
+    running = audit(name=pyfuncitem.nodeid, **{"out": testing.defaults["out"], **(marker.kwargs if marker else {})})
+    try:
+        with running:
+            outcome = yield
+    except Exception:
+        pyfuncitem.add_report_section("call", "Ulpine", str(running.report))
+        raise
+    (result,) = running.report.results
+    if result.exit_code and (marker or result.nodes):  # --ulpine-audit passes over a test that runs no operator
+        pytest.fail(str(running.report), pytrace=False)
+    return outcome
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

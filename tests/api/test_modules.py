@@ -120,3 +120,82 @@ def test_bad_arguments_get_one_sentence(real, arguments, words):
 def test_a_half_precision_module_is_held_to_its_own_precision():
     module = nn.Sequential(nn.Linear(5, 70), nn.GELU(), nn.LayerNorm(70), nn.Linear(70, 9)).bfloat16()
     assert ulpine.check(module, inputs=random(6, 5).bfloat16(), on="numpy").verdict == "sound"
+
+
+class Stage(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(6, 6), middle, nn.Linear(6, 4)
+        self.register_buffer("history", torch.zeros(6))
+
+    def forward(self, x):
+        return torch.tanh(self.last(self.middle(self, self.first(x)))) * 2
+
+
+def pooled(_, t):
+    return nn.functional.avg_pool2d(t, 2, divisor_override=3).repeat(1, 1, 2)
+
+
+def scattered(_, t):
+    index = torch.tensor([0, 1, 1, 2])[None, :, None].expand(2, 4, 6)
+    return torch.zeros(2, 3, 6).scatter_reduce(1, index, t, "mean", include_self=False)
+
+
+def remembering(module, t):
+    return t + module.history.mul_(0.5).add_(t.mean((0, 1)))
+
+
+def averaged(_, t):
+    return t.sum(1) / int(t.shape[1])
+
+
+def regrouped(_, t):
+    return t.reshape(2, int(t.shape[1]), 6).relu()
+
+
+OLDER = {"dynamo": False, "dynamic_shapes": {"x": {1: torch.export.Dim("length")}}}
+
+
+@pytest.mark.parametrize(
+    ("middle", "settings", "op", "words", "sample"),
+    [
+        (pooled, {}, "AveragePool", "at aten.avg_pool2d", "the example"),
+        (scattered, {}, "ScatterElements", "at aten.scatter_reduce", "the example"),
+        (remembering, {}, None, "freezes the buffer history", "a second call"),
+        (averaged, OLDER, "Div", "at aten.div", "length = 9"),
+    ],
+)
+def test_the_first_operator_at_which_an_export_departs_is_named_with_its_line(middle, settings, op, words, sample):
+    (result,) = ulpine.check(Stage(middle), "numpy", inputs=random(2, 4, 6), **settings).results
+    (finding,) = result.findings
+    assert (finding.verdict, words in finding.cause, finding.sample) == ("model-fault", True, sample)
+    assert finding.places[0].op == (op or finding.places[0].op)
+    file, line = finding.places[0].source.rsplit(":", 1)
+    assert file.endswith("test_modules.py")
+    assert 0 < int(line) - middle.__code__.co_firstlineno <= 2
+    assert "Against the module" in result.effect
+
+
+def test_an_export_that_fails_at_another_size_is_the_models_fault():
+    (finding,) = ulpine.check(Stage(regrouped), "numpy", inputs=random(2, 4, 6), **OLDER).findings
+    assert (finding.verdict, finding.places[0].op) == ("model-fault", "Reshape")
+
+
+def test_axes_that_go_together_are_resized_together_and_within_their_range():
+    class Sum(nn.Module):
+        def forward(self, x, y):
+            return x + y[::2].sum(1, keepdim=True)
+
+    rows = torch.export.Dim("rows", min=3, max=6)
+    shapes = {"x": {0: rows}, "y": (2 * rows, torch.export.Dim.AUTO)}
+    (result,) = ulpine.check(Sum(), "numpy", inputs=(random(4, 3), random(8, 5)), dynamic_shapes=shapes).results
+    assert result.verdict == "sound"
+    assert {"rows = 5", "rows = 3", "axis 1 of input.1 = 11"} <= set(result.tried)
+
+
+def test_autocast_and_compilation_are_not_passed_over():
+    with torch.autocast("cpu"):
+        mixed = ulpine.check(nn.Linear(4, 3), "numpy", inputs=random(2, 4), dynamo=False)
+    compiled = ulpine.check(torch.compile(nn.Linear(4, 3)), "numpy", inputs=random(2, 4), dynamo=False)
+    for (finding,) in (mixed.findings, compiled.findings):
+        assert (finding.verdict, "ulpine audit" in finding.cause) == ("undecided", True)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ulpine.api import llamas
 from ulpine.api.arguments import (
@@ -25,7 +25,7 @@ from ulpine.api.targets import require_folder
 from ulpine.backends import Backend, default_specs
 from ulpine.errors import UsageError
 from ulpine.judge.options import Options, Progress
-from ulpine.judge.results import Floor
+from ulpine.judge.results import Floor, Result
 from ulpine.paths import user_path
 from ulpine.report.summary import Report
 
@@ -56,6 +56,8 @@ def check(
     require: Requirements | None = None,
     expected: Given | Sequence[Given] | None = None,
     shapes: Shapes | None = None,
+    dynamic_shapes: Any = None,
+    dynamo: bool | None = None,
     seed: int = 0,
     repeat: int = Options.repeat,
     thorough: bool = False,
@@ -85,6 +87,8 @@ def check(
             pair with files by name, and anything else by position.
         shapes: shapes by input name, or sizes by axis name, for the inputs that are made. With no `inputs`, the axes
             that stay open are also tried at their smallest sizes and at awkward ones.
+        dynamic_shapes: a module's open axes, as `torch.export` takes them. Each is also tried at other sizes.
+        dynamo: False exports a module with PyTorch's older exporter. By default that only stands in for the newer.
         repeat: how often the untouched model runs, to see whether its results change.
         thorough: also try dense and edge values, and force the branches that no input takes.
         gradients: also judge the backward pass, to every float input and parameter.
@@ -121,6 +125,8 @@ def check(
         tokenizer,
         preprocess,
         shapes,
+        dynamic_shapes,
+        dynamo,
         gradients,
         floors_of(require),
         options,
@@ -131,11 +137,11 @@ def check(
         # A bad file late in the list must not cost the work on those before it.
         for later in models[1:]:
             _prepare(later, request, backends)
-        results = []
+        results: list[Result] = []
         for one in models:
-            course, notes = _prepare(one, request, backends)
-            results += [replace(result, notes=(*result.notes, *notes)) for result in course.judge(backends)]
-            del course  # and its weights, before the next model is loaded
+            course, told = _prepare(one, request, backends)
+            results += map(told, course.judge(backends))
+            del course, told  # and its weights, before the next model is loaded
     if not named and entries == ["numpy"]:
         results = [replace(result, notes=(_ONLY_NUMPY, *result.notes)) for result in results]
     return Report(tuple(results))
@@ -152,6 +158,8 @@ class _Request:
     tokenizer: str | os.PathLike[str] | None
     preprocess: str | os.PathLike[str] | None
     shapes: Shapes | None
+    dynamic_shapes: Any
+    dynamo: bool | None
     gradients: bool
     floors: tuple[Floor, ...]
     options: Options
@@ -159,24 +167,27 @@ class _Request:
 
 def _prepare(
     model: ModelSource | Module, request: _Request, backends: Sequence[Backend]
-) -> tuple[Course, tuple[str, ...]]:
-    """The model with its samples, and notes for the report."""
+) -> tuple[Course, Callable[[Result], Result]]:
+    """The model with its samples, and what puts a result on it into its final form."""
     from ulpine.graph.data.reader import Reader
     from ulpine.graph.load import load_model
-    from ulpine.graph.samples import Sample, samples_of
+    from ulpine.graph.samples import samples_of
     from ulpine.targets.dump import Dump
     from ulpine.targets.onnx.course import Course, Extras
 
     request.options.progress("loading the model", 0, 0)
-    notes: tuple[str, ...] = ()
+    told: Callable[[Result], Result] = replace
     options = request.options
     if _is_module(model):
-        from ulpine.api.modules import export
+        from ulpine.api.modules import Export
 
         if request.expected or request.shapes or request.prompts or len(request.inputs) > 1:
             raise UsageError("A module gives its own outputs, and its inputs their shapes; pass `inputs` alone.")
-        graph, example, expected, notes = export(model, request.inputs[0] if request.inputs else None)
-        samples, options = [Sample("", example, expected)], replace(options, expected_as_declared=True)
+        export = Export(model, next(iter(request.inputs), None), request.dynamic_shapes, request.dynamo)
+        graph, samples, told = export.graph, export.samples, export.told
+        options = replace(options, expected_as_declared=True)
+    elif request.dynamic_shapes is not None or request.dynamo is not None:
+        raise UsageError("`dynamic_shapes` and `dynamo` are for a PyTorch module; a file declares its own open axes.")
     else:
         graph = load_model(model)
         samples = samples_of(request.inputs, request.expected, request.prompts)
@@ -184,7 +195,7 @@ def _prepare(
     for dump in (backend for backend in backends if isinstance(backend, Dump)):
         samples[0] = replace(samples[0], inputs=dump.inputs_for(graph, reader.given(samples[0])), prompt=None)
     extras = Extras(request.gradients, request.tokens, request.floors)
-    return Course(graph, samples, request.shapes, options, extras, reader), notes
+    return Course(graph, samples, request.shapes, options, extras, reader), told
 
 
 def _is_module(model: object) -> bool:

@@ -2,118 +2,208 @@
 
 from __future__ import annotations
 
-import copy
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import fields, is_dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
+import onnx
 import torch
 
-from ulpine.backends.adapters.pytorch import array_of
-from ulpine.errors import UsageError
-from ulpine.graph.files import first_line
+from ulpine.changes.exports.calls import Call, Subject, plainly, second_call
+from ulpine.changes.exports.findings import located
+from ulpine.changes.exports.sizes import Axis, axes_of, name_of, open_axes
+from ulpine.changes.exports.wrapping import as_in_graph, as_tensor, by_path, mapped, reason
+from ulpine.errors import NoReferenceError, UsageError
+from ulpine.explain.agreement import measure
+from ulpine.explain.effect import effect_line
+from ulpine.graph.evaluate import evaluate
+from ulpine.graph.given import fits, shape_text
 from ulpine.graph.load import load_model
 from ulpine.graph.model import Graph
+from ulpine.graph.samples import Sample
+from ulpine.judge.results import PRECEDENCE, Finding, Result
 from ulpine.numerics.formats import Array
 
-
-class Export(NamedTuple):
-    graph: Graph
-    inputs: dict[str, Array]
-    expected: dict[str, Array]  # the module's own outputs, computed on the CPU
-    notes: tuple[str, ...]
+_AUDIT = "To judge that, run the program under `ulpine audit`, or in `with ulpine.audit():`."
+_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
-def export(module: Any, example: Any) -> Export:
-    """`example` is the one argument of `forward`, a tuple or list of its arguments, or a dict of them by keyword.
+class Export:
+    """Only copies are run, so the module, the example and PyTorch's generator stay as they were."""
 
-    Only copies are run, so the module, the example and PyTorch's generator stay as they were.
-    """
-    name = type(module).__name__
-    if example is None:
-        raise UsageError(f"{name} cannot be exported without example inputs; pass them as `inputs`.")
-    arguments = _mapped(example, _as_tensor)
-    inputs = _named(arguments, "input")
-    if not inputs:
-        raise UsageError(f"The example inputs hold no tensor; pass what {name}'s forward takes as `inputs`.")
-
-    def fresh() -> tuple[_Flat, tuple[Any, ...]]:
-        """A module may change its buffers and its inputs as it runs."""
-        return _Flat(_copy_for_inference(module), arguments).eval(), tuple(x.clone() for x in inputs.values())
-
-    with torch.no_grad(), torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
-        flat, tensors = fresh()
+    def __init__(self, module: Any, example: Any, dynamic_shapes: Any = None, dynamo: bool | None = None) -> None:
+        """`example` is the one argument of `forward`, a tuple or list of its arguments, or a dict of them."""
+        self._findings = list(_left_out(module))
+        module = getattr(module, "_orig_mod", module)
+        name = type(module).__name__
+        if example is None:
+            raise UsageError(f"{name} cannot be exported without example inputs; pass them as `inputs`.")
+        declared = open_axes(
+            module, example if hasattr(dynamic_shapes, "dynamic_shapes") else mapped(example, as_tensor), dynamic_shapes
+        )
+        arguments = mapped(example, as_tensor)
+        inputs = by_path(arguments, "input")
+        if not inputs:
+            raise UsageError(f"The example inputs hold no tensor; pass what {name}'s forward takes as `inputs`.")
+        self._subject, self._names = Subject(module, arguments), list(inputs)
+        first = Call("the example", list(inputs.values()))
+        self._subject.fresh()  # which may not be possible
         try:
-            outputs = _named(flat.whole_result(*tensors), "output")
+            outputs = self._subject.outputs(first)
         except Exception as error:
-            raise UsageError(f"{name} fails on the CPU with these inputs ({_reason(error)}); pass others.") from error
+            raise UsageError(f"{name} fails on the CPU with these inputs ({reason(error)}); pass others.") from error
         if not outputs:
             raise UsageError(f"{name} returns no tensor; wrap it in a module that returns those to check.")
-        graph, how = _exported(name, fresh, list(inputs), list(outputs))
+        graph, how = self._exported(name, first.inputs, list(outputs), declared, dynamo)
+        self.graph = replace(graph, name=name)
+        self._notes = [f"Exported by {how}, and held to the module's own outputs on the CPU."]
+        if any(part.training for part in module.modules()):
+            self._notes.append("The module is in training mode. A copy of it was checked in evaluation mode.")
+        self.samples: list[Sample] = []
+        self._calls: dict[str, Call] = {}
+        self._answers: dict[str, dict[str, Array]] = {}
+        self._untried: list[str] = []
+        self._add(first, outputs)
+        if not self._try(second_call(first.inputs)):
+            self._untried.append("a second call: the module fails on it")
+        for axis in axes_of(declared, self._names, self.graph):
+            self._try_sizes(axis, first.inputs)
 
-    notes = [f"Exported by {how}, and held to the module's own outputs on the CPU."]
-    if any(part.training for part in module.modules()):
-        notes.append("The module is in training mode. A copy of it was checked in evaluation mode.")
-    used = {port.name: _as_in_graph(inputs[port.name]) for port in graph.inputs}
-    expected = {port.name: _as_in_graph(value) for port, value in zip(graph.outputs, outputs.values(), strict=True)}
-    return Export(replace(graph, name=name), used, expected, tuple(notes))
+    def told(self, result: Result) -> Result:
+        """The judge's result on the export, with each departure at its place."""
+        departures = [one for one in result.findings if (one.verdict, one.kind) == ("model-fault", "expected")]
+        findings = [one for one in result.findings if one not in departures]
+        findings += [*map(self._located, departures[:1]), *self._findings]
+        return replace(
+            result,
+            effect=self._effect() if departures else result.effect,
+            findings=tuple(sorted(findings, key=lambda finding: PRECEDENCE.index(finding.verdict))),
+            notes=(*result.notes, *self._notes),
+            untried=(*result.untried, *self._untried),
+        )
 
+    def _effect(self) -> str:
+        runs = ((one, evaluate(self.graph, self._feed(self._calls[one.name]))) for one in self.samples)
+        return effect_line([measure(one.name, got, self._answers[one.name]) for one, got in runs], "the module")
 
-def _as_in_graph(tensor: Any) -> Any:
-    """The exporter writes a complex number as a last axis of two real ones."""
-    return array_of(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
+    def _feed(self, call: Call) -> dict[str, Array]:
+        inputs = dict(zip(self._names, call.inputs, strict=True))
+        return {port.name: as_in_graph(inputs[port.name]) for port in self.graph.inputs}
 
+    def _located(self, finding: Finding) -> Finding:
+        call = self._calls[finding.sample or self.samples[0].name]
+        return located(finding, self._subject, call, self.graph, self._feed(call))
 
-class _Flat(torch.nn.Module):  # type: ignore[misc]
-    """The module with nothing but tensors going in and coming out, as in an ONNX graph."""
+    def _add(self, call: Call, outputs: dict[str, Any]) -> None:
+        expected = {port.name: as_in_graph(x) for port, x in zip(self.graph.outputs, outputs.values(), strict=True)}
+        self._calls[call.name], self._answers[call.name] = call, expected
+        self.samples.append(Sample(call.name, self._feed(call), expected))
 
-    def __init__(self, module: Any, arguments: Any) -> None:
-        super().__init__()
-        self.module = module
-        self._arguments = _mapped(arguments, lambda leaf: _SLOT if isinstance(leaf, torch.Tensor) else leaf)
-
-    def whole_result(self, *tensors: Any) -> Any:
-        waiting = iter(tensors)
-        given = _mapped(self._arguments, lambda leaf: next(waiting) if leaf is _SLOT else leaf)
-        if isinstance(given, Mapping):
-            return self.module(**given)
-        return self.module(*given) if type(given) in (list, tuple) else self.module(given)
-
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        return tuple(tensor for _, tensor in _tensors(self.whole_result(*tensors), ""))
-
-
-_SLOT = object()  # where a tensor goes
-
-
-def _exported(
-    name: str, fresh: Callable[[], tuple[_Flat, tuple[Any, ...]]], inputs: list[str], outputs: list[str]
-) -> tuple[Graph, str]:
-    """By PyTorch's default exporter, or else by its older one, which follows a branch on a tensor's value."""
-    names = {"input_names": inputs, "output_names": outputs}
-    with _quietly():
+    def _try(self, call: Call, axis: Axis | None = None) -> bool:
+        """Tells whether the module takes these inputs."""
         try:
-            model = torch.onnx.export(*fresh(), dynamo=True, verbose=False, **names).model_proto
-            how = "torch.onnx.export"
-        except Exception as error:
-            first, file = _reason(error), io.BytesIO()
+            outputs = self._subject.outputs(call)
+        except Exception:
+            return False
+        feed = self._feed(call)
+        fault = Finding("model-fault", "expected", (), "", sample=call.name)
+        if len(outputs) != len(self.graph.outputs):
+            why = f"the module gives {len(outputs)} tensors, and the export {len(self.graph.outputs)}"
+            self._findings.append(replace(fault, cause=why))
+        elif axis and (port := next((p for p in self.graph.inputs if not fits(feed[p.name].shape, p)), None)):
+            why = f"the export fixes {port.name} at {shape_text(port.shape or ())}"
+            if axis.may_be_fixed:
+                self._untried.append(f"{call.name}: {why}")
+            elif not any(finding.cause.startswith(why) for finding in self._findings):
+                self._findings.append(replace(fault, cause=f"{why}, though {axis.name} was declared open"))
+        elif axis and _rejects(self.graph, feed):
+            if not any(finding.places for finding in self._findings):
+                self._findings.append(located(fault, self._subject, call, self.graph, feed))
+        else:
+            self._add(call, outputs)
+        return True
+
+    def _try_sizes(self, axis: Axis, example: Sequence[Any]) -> None:
+        taken = [
+            any(self._try(Call(f"{axis.name} = {size}", inputs), axis) for size, inputs in alternatives)
+            for alternatives in axis.resized(example)
+        ]
+        if not any(taken):
+            why = f"no other size of {axis.name} was found that the module takes; check it again with such inputs"
+            self._findings.append(Finding("undecided", "unchecked", (), why))
+
+    def _exported(
+        self,
+        name: str,
+        example: Sequence[Any],
+        outputs: list[str],
+        declared: Sequence[dict[int, Any]],
+        dynamo: bool | None,
+    ) -> tuple[Graph, str]:
+        """By PyTorch's default exporter, or else by its older one, which follows a branch on a tensor's value."""
+        names = {"input_names": self._names, "output_names": outputs}
+
+        def newer() -> Any:
+            shapes = {"dynamic_shapes": (tuple(axes or None for axes in declared),)} if any(declared) else {}
+            tensors = tuple(x.clone() for x in example)
+            return torch.onnx.export(
+                self._subject.fresh(), tensors, dynamo=True, verbose=False, **names, **shapes
+            ).model_proto
+
+        def older() -> Any:
+            flat, tensors, file = self._subject.fresh(), tuple(x.clone() for x in example), io.BytesIO()
+            if any(isinstance(part, torch.jit.ScriptModule) for part in flat.modules()):
+                flat = torch.jit.trace(flat, tensors, check_trace=False)  # the exporter cannot enter one by itself
+            axes = {
+                path: {axis: name_of(dim) or f"{path}.{axis}" for axis, dim in own.items()}
+                for path, own in zip(self._names, declared, strict=True)
+            }
+            torch.onnx.export(flat, tensors, file, dynamo=False, dynamic_axes=axes, **names)
+            model = onnx.load_from_string(file.getvalue())
+            for node in model.graph.node:  # as the user's own export names them
+                node.name = node.name.replace("/module/", "/", 1)
+            return model
+
+        failures: list[str] = []
+        for is_newer in (True, False) if dynamo is None else (dynamo,):
             try:
-                flat, tensors = fresh()
-                if any(isinstance(part, torch.jit.ScriptModule) for part in flat.modules()):
-                    flat = torch.jit.trace(flat, tensors, check_trace=False)  # the exporter cannot enter one by itself
-                torch.onnx.export(flat, tensors, file, dynamo=False, **names)
-            except Exception as second:
-                raise UsageError(
-                    f"PyTorch cannot export {name} ({first}; with dynamo=False: {_reason(second)}); "
-                    "check a part of it that can be exported."
-                ) from error
-            model, how = file.getvalue(), f"torch.onnx.export with dynamo=False, since the default failed ({first})"
-    return load_model(model), how
+                with _quietly(), plainly(is_exported=True):
+                    model = newer() if is_newer else older()
+            except Exception as error:
+                failures.append(("" if is_newer else "with dynamo=False: ") + reason(error))
+                continue
+            since = f", since the default failed ({failures[0]})" if failures else ""
+            return load_model(model), "torch.onnx.export" + ("" if is_newer else f" with dynamo=False{since}")
+        raise UsageError(
+            f"PyTorch cannot export {name} ({'; '.join(failures)}); check a part of it that can be exported."
+        )
+
+
+def _rejects(graph: Graph, feed: dict[str, Array]) -> bool:
+    """Whether a node refuses its operands, as against being unknown."""
+    try:
+        evaluate(graph, feed)
+    except NoReferenceError as error:
+        return error.__cause__ is not None and error.__cause__.__cause__ is not None
+    return False
+
+
+def _left_out(module: Any) -> Iterator[Finding]:
+    """What changes the module's numbers in the user's program, and is no part of an export."""
+    if any(map(torch.is_autocast_enabled, _DEVICES)):
+        yield Finding(
+            "undecided", "unchecked", (), f"Autocast is active, but the module was checked without it. {_AUDIT}"
+        )
+    if any(
+        hasattr(part, "_orig_mod") or part._compiled_call_impl or hasattr(part.forward, "_torchdynamo_orig_callable")
+        for part in module.modules()
+        if not isinstance(part, torch.jit.ScriptModule)
+    ):
+        yield Finding("undecided", "unchecked", (), f"It uses torch.compile, but was checked uncompiled. {_AUDIT}")
 
 
 @contextmanager
@@ -126,64 +216,3 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
-
-
-def _copy_for_inference(module: Any) -> Any:
-    # A tensor that is computed from parameters, as weight_norm leaves one, refuses to be copied.
-    held = (value for part in module.modules() for value in vars(part).values() if isinstance(value, torch.Tensor))
-    copies = {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in held if not tensor.is_leaf}
-    try:
-        return copy.deepcopy(module, copies).cpu().eval()
-    except Exception as error:
-        raise UsageError(
-            f"{type(module).__name__} cannot be copied to the CPU ({_reason(error)}); export it, and check the file."
-        ) from error
-
-
-def _as_tensor(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray):
-        return torch.from_numpy(leaf.copy())
-    return leaf.detach().cpu() if isinstance(leaf, torch.Tensor) else leaf
-
-
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    """The same nest of containers, with the function applied to what they hold."""
-    if isinstance(value, Mapping):
-        return {key: _mapped(item, function) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_mapped(item, function) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{f.name: _mapped(getattr(value, f.name), function) for f in fields(value) if f.init})
-    return function(value)
-
-
-def _tensors(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Each tensor in a nest of containers, with the way to it."""
-    items: Any = ()
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, list | tuple):
-        items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    elif is_dataclass(value) and not isinstance(value, type):
-        items = ((field.name, getattr(value, field.name)) for field in fields(value))
-    for key, item in items:
-        yield from _tensors(item, f"{path}.{key}")
-
-
-def _named(value: Any, root: str) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for path, tensor in _tensors(value, root):
-        while path in named:  # keys with dots in them can spell one path twice
-            path += "'"
-        named[path] = tensor
-    return named
-
-
-def _reason(error: Exception) -> str:
-    """The first line of the deepest cause: the exporter wraps it in a page of advice."""
-    while isinstance(error.__cause__, Exception):
-        error = error.__cause__
-    return first_line(error)

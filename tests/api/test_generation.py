@@ -1,5 +1,6 @@
 """`--prompt` and `--tokens`."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,9 @@ from ulpine.graph.data.reader import Reader
 from ulpine.graph.load import load_model
 from ulpine.graph.samples import Sample
 from ulpine.numerics.formats import BFLOAT16
+from ulpine.sweeps.companions import companion_files
+from ulpine.sweeps.jobs import Job, perform
+from ulpine.sweeps.parcels import Files
 
 PROMPT, IDS = "w1 w2 w3", [5, 6, 7]
 
@@ -148,3 +152,22 @@ def test_a_sweep_checks_again_when_the_tokenizer_changes(tmp_path):
         True,
         greedy([1, *IDS, 2], 2),
     )
+
+
+def test_a_tokenizer_travels_to_another_machine(tmp_path):
+    for name in ("model", "other"):
+        (tmp_path / name).mkdir()
+    path = write_decoder(tmp_path / "model")
+    write_tokenizer(tmp_path / "other", TEMPLATE)
+    options = {
+        "prompt": [PROMPT],
+        "tokens": 2,
+        "tokenizer": str(tmp_path / "other"),
+        "preprocess": None,
+        "timeout": None,
+    }
+    files = {"model": Files.of_model(str(path)), **companion_files(str(path), {}, options)}
+    job = Job("m", "numpy", {role: own.pack() for role, own in files.items()}, options, False, False)
+    for name in ("model", "other"):
+        shutil.rmtree(tmp_path / name)
+    assert list(perform(job).result.generations[0].tokens) == greedy([1, *IDS, 2], 2)

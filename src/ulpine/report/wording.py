@@ -12,7 +12,7 @@ from ulpine.report.page import abridged, counted, first_few
 from ulpine.report.samples import floor_text
 
 MEANINGS = {
-    "sound": "The backend computes what the file says, to within rounding. The model's quality was not tested.",
+    "sound": "The backend computes the model as written, to within rounding. Its quality was not tested.",
     "wrong": "The backend gave results that no rounding explains.",
     "imprecise": "The backend computed with less precision than the model declares.",
     "model-fault": "The model or its data is to blame, not the backend.",

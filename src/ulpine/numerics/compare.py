@@ -22,6 +22,8 @@ def distance(got: Array, exact: Array, largest: float = np.inf) -> Array:
     An infinity in `got` stands for everything past `largest`, the end of the type's range, so an overflow that the
     exact value calls for is no error.
     """
+    if got.dtype.kind == exact.dtype.kind == "c":
+        return np.asarray(np.hypot(distance(got.real, exact.real), distance(got.imag, exact.imag)))
     if not is_float(exact.dtype) or not is_float(got.dtype):
         unequal = np.asarray(got != exact)
         if exact.dtype.kind in "OUS" or not unequal.any():

@@ -104,6 +104,25 @@ def weight_norm_backward(grad_w: Tensor, saved_v: Tensor, saved_g: Tensor, saved
     return [saved_g / saved_norms * (grad_w - saved_v * along / saved_norms), along]
 
 
+@formula("hardshrink_backward softshrink_backward")
+def shrink_backward(self: Tensor, lambd: float, **gradient: Tensor) -> Tensor:
+    return torch.where(self.abs() <= lambd, 0, *gradient.values())
+
+
+@formula("rrelu_with_noise_backward")
+def random_slopes_backward(
+    grad_output: Tensor, self: Tensor, noise: Tensor, lower: float, upper: float, **a: Any
+) -> Any:
+    """No forward call draws a slope beyond its range."""
+    return grad_output * torch.where(self > 0, 1, noise.clamp(lower, upper) if a["training"] else (lower + upper) / 2)
+
+
+@formula("masked_scatter_backward")
+def masked_scatter_backward(grad_output: Tensor, mask: Tensor, sizes: list[int]) -> Tensor:
+    picked = grad_output.masked_select(mask)
+    return torch.nn.functional.pad(picked, (0, math.prod(sizes) - len(picked))).reshape(sizes)
+
+
 @formula("nonzero_static")
 def nonzero_static(self: Tensor, size: int, fill_value: int) -> Tensor:
     found = self.nonzero()[:size]

@@ -22,7 +22,7 @@ _PROTO = onnx.NodeProto()
 
 # By operator, the two arguments that a sum of products multiplies. The judge expects them first.
 _FACTORS = {
-    **dict.fromkeys(("mm", "bmm"), ("self", "mat2")),
+    **dict.fromkeys(("mm", "bmm", "_grouped_mm"), ("self", "mat2")),
     **dict.fromkeys(("baddbmm", "addbmm"), ("batch1", "batch2")),
     **dict.fromkeys(("addmm", "_addmm_activation"), ("mat1", "mat2")),
     **dict.fromkeys(("convolution", "_convolution"), ("input", "weight")),
@@ -30,7 +30,8 @@ _FACTORS = {
 }
 _TRAITS = {
     Trait.STEP: "floor ceil round trunc sign sgn frac remainder fmod floor_divide threshold threshold_backward "
-    "hardtanh_backward leaky_relu_backward hardswish_backward hardsigmoid_backward hardshrink _prelu_kernel_backward",
+    "hardtanh_backward leaky_relu_backward hardswish_backward hardsigmoid_backward hardshrink "
+    "hardshrink_backward softshrink_backward _prelu_kernel_backward",
     Trait.SELECTS: "argmax argmin sort topk max min kthvalue median max_pool2d_with_indices max_pool3d_with_indices",
     Trait.WHOLE: "add sub rsub mul neg sum cumsum",
     Trait.SHAPE: "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full",

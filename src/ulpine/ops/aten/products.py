@@ -14,11 +14,11 @@ from ulpine.numerics.formats import Array
 from ulpine.ops import summation
 from ulpine.ops.aten.pointwise import add, mul
 from ulpine.ops.aten.reductions import in_stages, total
-from ulpine.ops.aten.rule import each, literal, rule, wide
+from ulpine.ops.aten.rule import each, literal, open_choice, rule, wide
 from ulpine.ops.conv import convolve, convolve_transposed, transposed_axes
 from ulpine.ops.matmul import scaled_matmul
 from ulpine.ops.sliding import sliding_axes, spatial_part, windows
-from ulpine.ops.term import Term
+from ulpine.ops.term import Term, concatenated
 
 
 @rule("addmm baddbmm", "held")
@@ -27,14 +27,29 @@ def product(bias: Term | None, a: Term, b: Term, out_dtype: Any = None, beta: An
     if a.value.dtype.kind in "iu":
         y = mul(Term(a.value.astype(np.int64) @ b.value.astype(np.int64)), literal(int(alpha)))
         return add(y, bias, int(beta)) if bias else y
-    if a.value.dtype.kind == "c":
-        raise ValueError("complex products are not known")
     return scaled_matmul(wide(a), b, alpha, wide(bias).scaled(beta) if bias and beta else None)
 
 
 rule("mm bmm _int_mm", "held")(lambda a, b, out_dtype=None: product(None, a, b))
 rule("mv", "held")(lambda a, b: product(None, b.reshape(1, -1), a.transpose(1, 0))[0])
 rule("dot vdot", "held")(lambda a, b: product(None, a[None], b[:, None])[0, 0])
+
+
+@rule("_grouped_mm", "held")
+def grouped_product(a: Term, b: Term, ends: Term | None, bias: Term | None, out_dtype: Any) -> Term:
+    """`ends` cuts the axis of a matrix into groups. Nothing is written behind the last group."""
+    if bias:
+        raise ValueError("its bias is not known")
+    if ends is None:
+        return product(None, a, b)
+    groups = list(enumerate(map(slice, [0, *ends.value[:-1]], ends.value)))
+    if a.value.ndim == b.value.ndim:
+        return concatenated([product(None, a[:, some], b[some])[None] for _, some in groups], 0)
+    axis, shape = int(a.value.ndim == 3), (a.value.shape[-2], b.value.shape[-1])
+    parts = [product(None, a[at], b[:, some]) if axis else product(None, a[some], b[at]) for at, some in groups]
+    is_written = np.indices(shape, sparse=True)[axis] < ends.value[-1]
+    y = concatenated([*parts, Term(np.zeros(shape).compress(~is_written.ravel(), axis))], axis)
+    return open_choice(y, lambda got: np.where(is_written, y.value, got))
 
 
 def _geometry(rank: int, groups: int, **settings: Sequence[int]) -> dict[str, Any]:

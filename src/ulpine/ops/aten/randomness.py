@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy import special
 
 from ulpine.numerics.formats import Array, format_of, is_float
-from ulpine.ops.aten.pointwise import mul
-from ulpine.ops.aten.rule import number, open_choice, rule
+from ulpine.ops.aten.pointwise import mul, where
+from ulpine.ops.aten.rule import Choice, Updates, number, open_choice, rule
 from ulpine.ops.randomness import deviation, follows
 from ulpine.ops.term import Term
 
@@ -22,7 +23,7 @@ def _uniform(shape: Sequence[int]) -> Array:
     return np.random.default_rng(0).random(shape)
 
 
-def _drawn(shape: Sequence[int], draw: Callable[[], Array], is_plausible: Callable[[Array], bool]) -> Term:
+def _drawn(shape: Sequence[int], draw: Callable[[], Array], is_plausible: Callable[[Array], bool]) -> Choice:
     """Its own value is a mere placeholder, since a right draw is needed only to set beside a wrong one."""
     blank = Term(np.broadcast_to(np.zeros(()), shape))
     return open_choice(blank, lambda got: got if not got.size or is_plausible(got) else draw())
@@ -32,7 +33,7 @@ def _sample(x: Array) -> Array:
     return np.asarray(x.flat[:: x.size // _SAMPLES | 1])
 
 
-def _continuous(shape: Sequence[int], cumulative: Function, inverse: Function) -> Term:
+def _continuous(shape: Sequence[int], cumulative: Function, inverse: Function) -> Choice:
     def is_plausible(got: Array) -> bool:
         low, high = inverse(np.array([0.0, 1.0])).astype(got.dtype)
         if not low <= got.min() <= got.max() <= high:
@@ -42,7 +43,7 @@ def _continuous(shape: Sequence[int], cumulative: Function, inverse: Function) -
     return _drawn(shape, lambda: inverse(_uniform(shape)), is_plausible)
 
 
-def uniform(shape: Sequence[int], low: float = 0, high: float = 1) -> Term:
+def uniform(shape: Sequence[int], low: float = 0, high: float = 1) -> Choice:
     return _continuous(shape, lambda x: np.clip((x - low) / (high - low), 0, 1), lambda p: low + p * (high - low))
 
 
@@ -124,6 +125,24 @@ def dropout(x: Term, rate: float, train: bool | None) -> list[Term]:
     kept = mul(x, number(1) / (number(1) - number(rate)) if rate < 1 else number(0))
     mask = _drawn(x.value.shape, lambda: _uniform(x.value.shape) >= rate, lambda got: has_chance(got, 1 - rate))
     return [open_choice(kept, lambda got: kept.value * got[1], takes_all=True), mask]
+
+
+@rule("rrelu_with_noise")
+def random_slopes(x: Term, _: Term, low: float, high: float, training: bool, **__: Any) -> Updates:
+    is_sloped = x.value <= 0
+    if not training:
+        return Updates([where(Term(is_sloped), mul(x, number((low + high) / 2)), x)], {})
+    drawn = uniform([np.count_nonzero(is_sloped)], low, high)
+
+    def slopes(got: Array) -> Array:
+        chosen = np.ones(got.shape)
+        chosen[is_sloped] = drawn.choose(got[is_sloped])
+        return chosen
+
+    y = open_choice(mul(x, number((low + high) / 2)), lambda got: x.value * got[1], takes_all=True)
+    return Updates(
+        [replace(y, slack=lambda r: r.u * np.abs(x.value))], {1: open_choice(Term(np.ones(x.value.shape)), slopes)}
+    )
 
 
 def whole(shape: Sequence[int], *bounds: Any) -> Term:

@@ -140,7 +140,7 @@ def search(sequence: Term, x: Term, right: bool = False, side: str | None = None
 rule("bucketize", "compared", slice(2))(lambda x, boundaries, **kwargs: search(boundaries, x, **kwargs))
 
 
-@rule("_unique2")
+@rule("_unique _unique2")
 def unique(x: Term, is_sorted: bool = True, inverse: bool = False, counts: bool = False) -> list[Term | None]:
     values, places, sizes = np.unique(x.value, return_inverse=True, return_counts=True, equal_nan=False)
     return [Term(values), Term(places.reshape(x.value.shape)) if inverse else None, Term(sizes) if counts else None]

@@ -34,12 +34,20 @@ for _family in _FAMILIES.split():
 REGISTERED: dict[str, Callable[..., Any]] = {}
 # A kernel need not take a compound operator's steps. Another order is as if its operands were off by this many u.
 _REORDERED = 2
+_FAINTEST = 1e-17  # of the largest bound
+# Besides those that move data, these operators' rules hold for complex numbers.
+_COMPLEX = (
+    *("add", "sub", "mul", "neg", "abs", "angle", "sgn", "sum", "eq", "ne", "where", "complex", "polar", "zeros"),
+    *("cat", "stack", "slice_backward", "select_backward", "_conj_physical", "_fft_r2c", "_fft_c2c", "_fft_c2r"),
+)
 # Results that are a kernel's own scratch data, by their position.
 _SCRATCH = {"log_sigmoid_forward": 1, "multilabel_margin_loss_forward": 1}
 
 
 def reference(invocation: Invocation, call: Call) -> list[Result]:
     interpreter = Interpreter()
+    if any(dtype.is_complex for dtype in (*invocation.dtypes, *(slot.dtype for slot in invocation.slots))):
+        _require_complex_rule(invocation)
     try:
         with torch._C._DisableAutocast(), torch.no_grad():
             terms = _terms(interpreter, invocation, call)
@@ -76,6 +84,12 @@ def _terms(interpreter: Interpreter, invocation: Invocation, call: Call) -> list
         None if x is None else unrounded(as_type(interpreter.term(x), x.dtype, dtype), dtype)
         for x, dtype in zip(invocation.outputs(results, operands), invocation.dtypes, strict=True)
     ]
+
+
+def _require_complex_rule(invocation: Invocation) -> None:
+    rule, name = rule_of(invocation.op), schema.base_name(invocation.op)
+    if invocation.draws or not (name in _COMPLEX or (rule and rule.typing == "like")):
+        raise NoReferenceError("it is not known for complex numbers")
 
 
 def _require_plain_layouts(invocation: Invocation) -> None:
@@ -116,10 +130,14 @@ class _Formula:
         )
 
     def _slack(self, term: Term, dtype: DType, r: Rounding) -> Bound:
+        if dtype.kind == "c":  # the judge has no format for those, and takes that of a real operand or float32
+            r = Rounding.declared(format_of(dtype), lenient=r.lenient)
         floats = (x if self.is_compound and _is_float(x) else None for x in self.call.values)
         bound = term.bound(r, [None if x is None else _REORDERED * r.u * _sizes(x) for x in floats])
         if dtype.kind == "c":  # no allowance adds the last rounding of those
             bound = bound + 2 * r.u * np.abs(term.value) + r.step.tiny
+        if self.is_compound:  # products carry errors in float32, where the squares of the faintest are lost
+            bound = bound + _FAINTEST * magnitude(np.asarray(bound))
         is_known = not np.size(bound) or not np.isnan(np.max(bound))
         return bound if is_known else np.where(np.isnan(bound), np.inf, bound)
 

@@ -33,6 +33,7 @@ from ulpine.targets.pytorch.program import Program
 from ulpine.targets.pytorch.recorder import Recorder
 from ulpine.targets.pytorch.reduction import Compiler, cut_down
 from ulpine.targets.pytorch.repro import precision_settings, with_script
+from ulpine.targets.pytorch.round_trips import skipped_roundings
 from ulpine.targets.pytorch.sites import Site, traced_site
 from ulpine.targets.pytorch.watch import Watch
 
@@ -108,6 +109,8 @@ class Replay:
         wrong = [c for c in comparisons if not c.passes and not self._is_unknowable(subgraph, c, behind[c.name])]
         for comparison in (c for c in comparisons if c.passes):
             self._passed(comparison, behind[comparison.name])
+            if casts := skipped_roundings(subgraph, comparison, behind[comparison.name], self.recorder.sites):
+                self._skipped(casts, by_name[comparison.name].what)
         for node, why in self.recorder.unknown.items():
             if node.op.startswith("aten."):
                 self._journal.unjudged([self._place(node)], why)
@@ -152,6 +155,13 @@ class Replay:
                 self._journal.passed(self._place(node), check, self._proved.get(node, Precision()).kinds)
                 check = replace(check, ill_conditioned=0)
         self._entered.update(nodes)
+
+    def _skipped(self, casts: Sequence[Node], what: str) -> None:
+        kind, places = "skipped-rounding", tuple(map(self._place, casts))
+        why = f"the compiled code skips a round trip through a narrower type, which is what {what} is made of"
+        for place in places:
+            self._journal.enter(place, "imprecise", kind)
+        self._journal.add(kind, Finding("imprecise", kind, places, why, allowed=kind in self._journal.options.allow))
 
     def _wrong(self, subgraph: Subgraph, wrong: Sequence[Comparison], by_name: Mapping[str, Delivered]) -> None:
         journal, failed = self._journal, worst_of(wrong)

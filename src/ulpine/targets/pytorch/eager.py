@@ -17,7 +17,7 @@ from ulpine.judge.precision.proof import Rounded, confirm, judge_node
 from ulpine.judge.record import NodeCheck
 from ulpine.judge.reduce import smallest_failure
 from ulpine.judge.results import Finding, Place
-from ulpine.numerics.formats import format_of, is_float
+from ulpine.numerics.formats import FLOAT32, format_of, is_float
 from ulpine.ops.aten.reference import REGISTERED
 from ulpine.targets.pytorch.call import CallTarget
 from ulpine.targets.pytorch.journal import Journal
@@ -42,7 +42,7 @@ class Eager:
         try:
             likely = self._likely.get(node.op)
             judged = confirm(call, target.got, Precision(), likely) if likely else None
-            judged = judged or judge_node(call, target.got, node.inputs, Precision())
+            judged = judged or judge_node(call, target.got, node.inputs, _declared(target))
         except NoReferenceError as error:
             journal.unjudged([place], str(error))
             return Precision()
@@ -91,6 +91,13 @@ class Eager:
         if target.invocation.draws or fault.failure is None:  # no element of a draw is wrong, and none is expected
             return finding
         return with_call_repro(replace(finding, maps=error_maps(fault)), fault.failure, context, target, self._journal)
+
+
+def _declared(target: CallTarget) -> Precision:
+    """A kernel that gives results of 16 bits may keep its float32 ones in 16 bits on the way, as the norms' do."""
+    formats = sorted({format_of(y.dtype) for y in target.got if is_float(y.dtype)}, key=lambda format: format.bits)
+    is_mixed = len(formats) > 1 and formats[0].bits < FLOAT32.bits and target.node.op.endswith("_backward")
+    return Precision(storage=formats[0] if is_mixed else None)
 
 
 def undeclared(precision: Precision, target: CallTarget) -> list[str]:

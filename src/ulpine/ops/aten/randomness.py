@@ -132,7 +132,7 @@ def random_slopes(x: Term, _: Term, low: float, high: float, training: bool, **_
     is_sloped = x.value <= 0
     if not training:
         return Updates([where(Term(is_sloped), mul(x, number((low + high) / 2)), x)], {})
-    drawn = uniform([np.count_nonzero(is_sloped)], low, high)
+    drawn = uniform([int(is_sloped.sum())], low, high)
 
     def slopes(got: Array) -> Array:
         chosen = np.ones(got.shape)

@@ -21,7 +21,7 @@ from ulpine.judge.record import NodeCheck
 from ulpine.numerics.formats import FLOAT16, FLOAT32, Array
 from ulpine.ops import has_products
 from ulpine.ops.ggml.arithmetic import Arithmetic
-from ulpine.ops.ggml.table import Kernel, under
+from ulpine.ops.ggml.table import Kernel, kernel_of, under
 from ulpine.targets.ggml.precision import compared, factor_of, fit, kind_of
 from ulpine.targets.ggml.screen import Screened, bias_of, habit_of, kernel_key
 
@@ -134,8 +134,8 @@ def narrow_faults(context: Context, nodes: Sequence[Kernel]) -> Iterator[Fault]:
     def is_imprecise(subgraph: Subgraph, got: Tensors) -> Comparisons | None:
         call, (result,) = lone_call(subgraph, got)
         found = fit(call, result, context.precision[call.node])
-        if found.comparison.passes and not kind_of(replace(members[0], arithmetic=found.arithmetic), call.values[0]):
-            return None
+        if not found.comparison.passes or not kind_of(kernel_of(under(call, found.arithmetic)), call.values[0]):
+            return None  # it is right, or else has a fault, which is another matter
         return failing([compared(under(call, Arithmetic()), result, context.precision[call.node])])
 
     for kind, members in by_kind.items():

@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -75,7 +76,7 @@ def test_layers_are_sound_in_training_and_in_inference(layer):
 def test_the_program_is_left_alone(faulty):
     def run():
         torch.manual_seed(1)
-        model = network()
+        model = copy.deepcopy(network())
         train(model, torch.optim.AdamW(model.parameters()))
         buffer = torch.ones(2).add_(1).resize_(100)
         return [*model.state_dict().values(), buffer[:2], torch.rand(3)]

@@ -51,7 +51,8 @@ class CallMode(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if not isinstance(op, torch._ops.OpOverload):
             return self.opaque(op, args, kwargs)
-        if set(types) - {torch.Tensor}:  # a subclass turns it into calls on plain tensors, which come back here
+        # A subclass with a dispatch of its own turns the call into calls on plain tensors, which come back here.
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
         if _is_composite(op) and not any(x.is_nested for x in tensors_in(args)):  # as under `inference_mode`
             with self:

@@ -100,6 +100,7 @@ def pointwise(rng: Generator) -> Iterator[Case]:
     yield Case("SCALE", "ordinary", step("SCALE", normal((3, 257)), scale=0.3))
     yield Case("SCALE", "with a bias", step("SCALE", normal((3, 64)), scale=2.0, bias=1.0), "ggml_scale_bias")
     yield Case("CLAMP", "ordinary", step("CLAMP", wide, min=-1.5, max=2.0))
+    yield Case("XIELU", "ordinary", step("XIELU", 3 * normal(257), alpha_n=0.8, alpha_p=0.8, beta=0.5, eps=-1e-6))
     yield Case("LEAKY_RELU", "ordinary", step("LEAKY_RELU", wide, slope=0.1))
 
 

@@ -54,7 +54,10 @@ def soft_max(call: Call) -> Result:
 
 
 @operator(
-    "FLASH_ATTN_EXT", sources=5, parameters="scale:f max_bias:f logit_softcap:f precision:i", traits=Trait.COMPOUND
+    "FLASH_ATTN_EXT",
+    sources=5,
+    parameters="scale:f max_bias:f logit_softcap:f precision:i most_keys:i",
+    traits=Trait.COMPOUND,
 )
 def flash_attention(call: Call) -> Result:
     arithmetic, q = kernel_of(call).arithmetic, call.tensor(0)

@@ -55,7 +55,7 @@ TABLED = ("GELU", "GELU_QUICK", "GEGLU", "GEGLU_QUICK")
 
 def family_of(op: str) -> str:
     """The one operator that several are to ggml, which tells them apart by a parameter."""
-    return "UNARY" if op in _UNARY else "GLU" if op in (*_GATES, "SWIGLU_OAI") else ""
+    return "UNARY" if op in (*_UNARY, "XIELU") else "GLU" if op in (*_GATES, "SWIGLU_OAI") else ""
 
 
 def repeated(x: Array, shape: Sequence[int]) -> Array:
@@ -106,6 +106,15 @@ def scale(call: Call) -> Result:
 def unary(call: Call) -> Result:
     x = operand(call, 0)
     return _open_at_nan(_curve(call, (_PLAIN | _UNARY)[call.node.op], x), x)
+
+
+@operator("XIELU", parameters="_:i alpha_n:f alpha_p:f beta:f eps:f")
+def expanded_elu(call: Call) -> Result:
+    x = operand(call, 0)
+    above = x * x * constant(call.attr("alpha_p"))
+    below = (_UNARY["EXPM1"](activations.clipped(-np.inf, call.attr("eps"))(x)) - x) * constant(call.attr("alpha_n"))
+    either = above.where(x.value > 0, 0) + below.where(x.value <= 0, 0)
+    return _open_at_nan(either + x * constant(call.attr("beta")), x)
 
 
 @operator("LEAKY_RELU", parameters="slope:f")

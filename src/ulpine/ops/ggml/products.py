@@ -18,6 +18,7 @@ from ulpine.ops.parallel import for_each
 from ulpine.ops.record import Call, Result
 from ulpine.ops.summation import product_slack, scattered
 
+_PARAMETERS = "precision:i hint:i precision_0:i precision_1:i"  # none changes the exact result
 _CHUNK = 2**18  # weights, whose few copies then stay in a core's cache
 _HALF_STEP = FLOAT16.tiny * FLOAT16.u  # of float16's subnormals
 _IN_FLOAT16 = Rounding(FLOAT16, FLOAT16, FLOAT16)
@@ -159,7 +160,7 @@ class _Factor:
         return np.asarray(np.square(_sizes(x, blocks=True)) @ (_OFFSET * self._mean_squares).T)
 
 
-@operator("MUL_MAT", sources=2, parameters="precision:i hint:i", products=True)
-@operator("MUL_MAT_ID", sources=3, parameters="precision:i", products=True)
+@operator("MUL_MAT", sources=2, parameters=_PARAMETERS, products=True)
+@operator("MUL_MAT_ID", sources=3, parameters=_PARAMETERS, products=True)
 def product(call: Call) -> Result:
     return multiply([call], in_threads=True)[0]

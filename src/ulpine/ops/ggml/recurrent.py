@@ -65,6 +65,11 @@ def _flat(scan: Scan, tokens: int, state: Array, shape: Sequence[int]) -> Result
     return Result(joined(lambda term: term.value), lambda r: joined(lambda term: term.bound(r, ())))
 
 
+def _require_one_snapshot(call: Call) -> None:
+    if call.attr("snapshots", 0) > 1:
+        raise NoReferenceError(f"Ulpine has no reference for {call.node.op} with several snapshots of its state")
+
+
 @operator("SSM_CONV", sources=2)
 def short_convolution(call: Call) -> Result:
     taps = operand(call, 1)[0, 0, :, None]
@@ -74,8 +79,7 @@ def short_convolution(call: Call) -> Result:
 
 @operator("SSM_SCAN", sources=7, parameters="snapshots:i")
 def selective_scan(call: Call) -> Result:
-    if call.attr("snapshots", 0) > 1:
-        raise NoReferenceError("Ulpine has no reference for SSM_SCAN with several snapshots of its state")
+    _require_one_snapshot(call)
     x, steps, decay, b, c = call[1], call[2][0][..., None], call[3][0, 0][:, None], call[4], call[5]
     state = call.tensor(0)[in_range(call.tensor(6).reshape(-1), len(call.tensor(0)))]
     if state.shape[1:3] != x.shape[2:] or len(decay) != x.shape[2]:
@@ -93,8 +97,9 @@ def selective_scan(call: Call) -> Result:
     return _flat(scan, x.shape[1], state, (1, 1, 1, -1))
 
 
-@operator("GATED_DELTA_NET", sources=6)
+@operator("GATED_DELTA_NET", sources=6, parameters="snapshots:i")
 def gated_delta_rule(call: Call) -> Result:
+    _require_one_snapshot(call)
     q, k, v, gate, rate = (call[index] for index in range(5))
     sequences, tokens, count, width = v.shape
     state = call[5].reshape(sequences, count, width, width)

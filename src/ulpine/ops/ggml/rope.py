@@ -18,8 +18,8 @@ from ulpine.ops.transcendental import COS, SIN
 
 _NORMAL, _NEOX, _SECTIONS, _INTERLEAVED = 0, 2, 8, 40
 _PARAMETERS = (
-    "_:i n_dims:i mode:i _:i n_ctx_orig:i freq_base:f freq_scale:f ext_factor:f attn_factor:f beta_fast:f beta_slow:f "
-    "section_0:i section_1:i section_2:i section_3:i"
+    "_:i n_dims:i mode:i untruncated:i n_ctx_orig:i freq_base:f freq_scale:f ext_factor:f attn_factor:f beta_fast:f "
+    "beta_slow:f section_0:i section_1:i section_2:i section_3:i"
 )
 
 
@@ -41,8 +41,10 @@ def _extrapolated(call: Call, pairs: int) -> Array:
     def pair_of(turns: float) -> float:
         return pairs * math.log(call.attr("n_ctx_orig") / (2 * math.pi * turns)) / math.log(call.attr("freq_base"))
 
-    low = max(math.floor(pair_of(call.attr("beta_fast"))), 0)
-    high = min(math.ceil(pair_of(call.attr("beta_slow"))), 2 * pairs - 1)
+    low, high = pair_of(call.attr("beta_fast")), pair_of(call.attr("beta_slow"))
+    if not call.attr("untruncated", 0):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
     return np.asarray(call.attr("ext_factor") * (1 - np.clip((np.arange(pairs) - low) / max(high - low, 1e-3), 0, 1)))
 
 
@@ -65,7 +67,8 @@ def rope(call: Call) -> Result:
         # The ratio of frequencies is rounded, and then multiplied out, or raised by way of a logarithm that a GPU has
         # to 8 roundings of 1. The ramp is a quotient that is taken from 1.
         share = pair * (2 + LIBRARY * on_shader(r)) + 4 * logarithm + LIBRARY + 2 * DIVISION
-        return np.asarray(r.u * (share * np.abs(value) + (DIVISION + 2) * (mix != 0) * np.abs(unscaled)))
+        ramp = DIVISION + 2 + 2 * LIBRARY * pairs * call.attr("untruncated", 0)  # its ends then come from logarithms
+        return np.asarray(r.u * (share * np.abs(value) + ramp * (mix != 0) * np.abs(unscaled)))
 
     angle = Term(value, slack=slack)
     cos, sin = (_amplified(wave(angle), gain)[None] for wave in (COS, SIN))

@@ -112,6 +112,9 @@ def _judge(
             outcome += fused if fused.guilty or outcome.guilty else fused + unstable
         except BackendError as error:
             outcome += Outcome.of(_crash(context, error, is_at_a_node=False))
+        if traced.has_logits and not output_nodes(flow.recording, traced):
+            why = cause("outputs-unjudged", why="the logits that llama.cpp hands out are not the result of any node")
+            outcome += Outcome.of(Fault("undecided", "unjudged", (), why))
         outcome += check_finite(context.trace, outcome, all(np.isfinite(x).all() for x in traced.outputs))
     return Judgement(context, outcome, {}, repeats)
 

@@ -19,7 +19,8 @@ from ulpine.judge.precision.suspects import infer_precision
 from ulpine.judge.record import NodeCheck
 from ulpine.judge.trace import Trace
 from ulpine.numerics.compare import magnitude
-from ulpine.ops import compute
+from ulpine.numerics.formats import FLOAT16
+from ulpine.ops import compute, has_products
 from ulpine.ops.ggml.blocks import is_blocks, unpacked
 from ulpine.ops.ggml.table import Kernel, kernel_of, under
 from ulpine.ops.node import Node
@@ -85,7 +86,23 @@ def _judged(context: Context, one: Screened) -> tuple[Context, Outcome]:
     outcome = check_nodes(context, {node: one.check}, suspects)
     if outcome.nodes[node].outcome == "failed" and not outcome.faults:
         outcome += Outcome.of(in_context(context, node, suspects[0].got))
-    return context, outcome
+    return context, replace(outcome, faults=tuple(map(_with_overflow_named, outcome.faults)))
+
+
+def _with_overflow_named(fault: Fault) -> Fault:
+    """A product that gives NaN or infinity in just the rows whose activations or results float16 cannot hold."""
+    if (
+        not fault.failure
+        or not has_products(node := fault.nodes[0])
+        or (failed := fault.failure.comparisons[0]).misshapen
+    ):
+        return fault
+    x, spoilt = fault.failure.subgraph.operands[node.inputs[1]], ~np.isfinite(failed.got).all(3)
+    beyond = (np.abs(x).max(3) > FLOAT16.largest) | (np.abs(failed.exact).max(3) > FLOAT16.largest)
+    if not spoilt.any() or (spoilt & ~beyond).any():
+        return fault
+    what = "NaN" if np.isnan(failed.got).any() else "infinity"
+    return replace(fault, cause=cause("narrow-overflow", op=node.op, what=what, narrow="float16", declared="float32"))
 
 
 def _gaps(outcome: Outcome) -> Iterator[Fault]:

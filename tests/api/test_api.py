@@ -40,6 +40,7 @@ def test_the_public_names():
         "expose",
         "gradient",
         "inspect",
+        "register_reference",
         "sweep",
     ]
     assert ulpine.__all__ == names

@@ -114,6 +114,13 @@ def test_a_fault_that_needs_the_strides_has_a_small_repro(faulty, tmp_path):
     assert (run.returncode, run.stdout[:6]) == (0, "y0: 0 "), run.stderr  # there, the kernel is the real one
 
 
+def test_one_wrong_element_of_a_large_tensor_shows(faulty):
+    x = torch.randn(600, 1000).t()
+    assert audited(lambda: x.lerp(x[0], 0.3)).verdict == "sound"
+    with faulty(aten.neg.default, lambda op, x: op(x).index_put([torch.tensor(999), torch.tensor(598)], x[0, 0])):
+        assert "at [999, 598]" in audited(x.neg).findings[0].cause
+
+
 def test_a_fault_that_does_not_recur_is_wrong_all_the_same(faulty):
     factors = iter([1.5])
     with faulty(aten.sin.default, lambda op, x: op(x) * next(factors, 1)):

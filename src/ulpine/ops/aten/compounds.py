@@ -123,6 +123,26 @@ def masked_scatter_backward(grad_output: Tensor, mask: Tensor, sizes: list[int])
     return torch.nn.functional.pad(picked, (0, math.prod(sizes) - len(picked))).reshape(sizes)
 
 
+@formula("_pack_padded_sequence")
+def packed_sequence(input: Tensor, lengths: Tensor, batch_first: bool) -> list[Tensor]:
+    is_live = torch.arange(int(lengths[0]))[:, None] < lengths
+    return [(input.transpose(0, 1) if batch_first else input)[: len(is_live)][is_live], is_live.sum(1)]
+
+
+@formula("fake_quantize_per_tensor_affine_cachemask _fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
+def fake_quantise(self: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int, **a: Any) -> list[Tensor]:
+    if not a.get("fake_quant_enabled", True):
+        return [self.clone(), torch.ones_like(self, dtype=torch.bool)]
+    codes = (self / scale).round() + zero_point
+    return [(codes.clamp(quant_min, quant_max) - zero_point) * scale, (codes >= quant_min) & (codes <= quant_max)]
+
+
+@formula("fake_quantize_per_channel_affine_cachemask")
+def fake_quantise_channels(self: Tensor, scale: Tensor, zero_point: Tensor, axis: int, **limits: int) -> list[Tensor]:
+    shape = [-1, *[1] * (self.dim() - axis - 1)]
+    return fake_quantise(self, scale.reshape(shape), zero_point.reshape(shape), **limits)
+
+
 @formula("nonzero_static")
 def nonzero_static(self: Tensor, size: int, fill_value: int) -> Tensor:
     found = self.nonzero()[:size]

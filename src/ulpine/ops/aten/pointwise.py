@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from ulpine.numerics.formats import Array
 from ulpine.numerics.rounding import Rounding
 from ulpine.ops.aten.rule import literal, number, open_choice, pointwise, rule
 from ulpine.ops.curves import power_share
-from ulpine.ops.term import DIVISION, Bound, Term, both
+from ulpine.ops.term import DIVISION, Bound, Term, both, underflow
 
 _BOTH = slice(2)
 
@@ -114,6 +115,35 @@ def absolute(x: Term) -> Term:
 @rule("div true_divide", "float", _BOTH)
 def divide(a: Term, b: Term) -> Term:
     return _array(a / b)
+
+
+def _step(function: Callable[..., Array], roundings: float) -> Callable[..., Term]:
+    """x plus a change that takes these roundings, as optimisers are made of. The number counts as one of them."""
+
+    def slack(r: Rounding, y: Array, x: Array, *_: Array) -> Bound:
+        return np.asarray(roundings * r.u * np.abs(y - x) + roundings * underflow(r))
+
+    return pointwise(function, slack)
+
+
+@rule("addcmul", "promoted", slice(3))
+def add_product(x: Term, a: Term, b: Term, value: Any) -> Term:
+    return add(x, mul(a, b), value) if _is_whole(x) else _step(lambda s, p, q: s + p * q * value, 3)(x, a, b)
+
+
+@rule("addcdiv", "promoted", slice(3))
+def add_quotient(x: Term, a: Term, b: Term, value: Any) -> Term:
+    return _step(lambda s, p, q: s + p / q * value, 2 + DIVISION)(x, a, b)
+
+
+@rule("lerp", "promoted", slice(3))
+def blend(start: Term, end: Term, weight: Term) -> Term:
+    """Kernels go from the nearer end."""
+
+    def slack(r: Rounding, y: Array, a: Array, b: Array, w: Array) -> Bound:
+        return np.asarray(3 * r.u * np.minimum(np.abs(w), np.abs(1 - w) + 0.5) * np.abs(b - a) + 2 * underflow(r))
+
+    return pointwise(lambda a, b, w: a + w * (b - a), slack)(start, end, weight)
 
 
 rule("reciprocal", "float")(lambda x: divide(number(1), x))

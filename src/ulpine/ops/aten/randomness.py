@@ -170,6 +170,59 @@ def random(x: Term, *bounds: int | None, **_: Any) -> Term:
     return whole(x.value.shape, *(end if bound is None else bound for bound in bounds or [None]))
 
 
+def _counts(shape: Sequence[int], cumulative: Function, draw: Callable[[], Array]) -> Term:
+    def is_plausible(got: Array) -> bool:
+        x = got.astype(np.float64)
+        upto, below = cumulative(x), cumulative(x - 1)
+        is_possible = bool(np.all((x == np.floor(x)) & (upto > below)))
+        return is_possible and _is_uniform(_sample(below + (upto - below) * _uniform(shape)), 2.0**-7)
+
+    return _drawn(shape, draw, is_plausible)
+
+
+@rule("poisson")
+def poisson(rates: Term) -> Term:
+    def cumulative(counts: Array) -> Array:
+        return np.where(counts < 0, 0, special.pdtr(counts, rates.value))
+
+    return _counts(rates.value.shape, cumulative, lambda: np.random.default_rng(0).poisson(rates.value))
+
+
+@rule("geometric", "like")
+def geometric(x: Term, chance: float) -> Term:
+    shape = x.value.shape
+    return _counts(
+        shape, lambda n: 1 - (1 - chance) ** np.maximum(n, 0), lambda: np.random.default_rng(0).geometric(chance, shape)
+    )
+
+
+def _through(shapes: Array, cumulative: Function, draw: Callable[[], Array]) -> Term:
+    """A draw whose elements each have a distribution of their own. Small shapes give values that no float holds."""
+
+    def is_plausible(got: Array) -> bool:
+        shares = cumulative(got.astype(np.float64))
+        return bool(np.all(got >= 0)) and _is_uniform(
+            np.where(shapes < 0.5, _uniform(got.shape), shares).ravel(), 2.0**-5
+        )
+
+    return _drawn(shapes.shape, draw, is_plausible)
+
+
+@rule("_standard_gamma")
+def gamma(shapes: Term) -> Term:
+    a = shapes.value
+    return _through(a, lambda x: special.gammainc(a, x), lambda: special.gammaincinv(a, _uniform(a.shape)))
+
+
+@rule("_sample_dirichlet")
+def dirichlet(weights: Term) -> Term:
+    """Each element has a beta distribution."""
+    a, b = weights.value, weights.value.sum(-1, keepdims=True) - weights.value
+    return _through(
+        np.minimum(a, b), lambda x: special.betainc(a, b, x), lambda: special.betaincinv(a, b, _uniform(a.shape))
+    )
+
+
 @rule("randperm", "held")
 def permutation(count: int, **_: Any) -> Term:
     def is_plausible(got: Array) -> bool:

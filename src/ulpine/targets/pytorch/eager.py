@@ -17,8 +17,10 @@ from ulpine.judge.precision.proof import Rounded, confirm, judge_node
 from ulpine.judge.record import NodeCheck
 from ulpine.judge.reduce import smallest_failure
 from ulpine.judge.results import Finding, Place
+from ulpine.numerics.compare import magnitude
 from ulpine.numerics.formats import FLOAT32, format_of, is_float
 from ulpine.ops.aten.reference import REGISTERED
+from ulpine.targets.pytorch.blocks import passed_in_blocks
 from ulpine.targets.pytorch.call import CallTarget
 from ulpine.targets.pytorch.journal import Journal
 from ulpine.targets.pytorch.program import Program
@@ -40,6 +42,9 @@ class Eager:
             journal.unjudged([place], _REGISTER)
             return Precision()
         try:
+            if check := passed_in_blocks(target):
+                journal.passed(place, check, (), target.got[0])
+                return Precision()
             likely = self._likely.get(node.op)
             judged = confirm(call, target.got, Precision(), likely) if likely else None
             judged = judged or judge_node(call, target.got, node.inputs, _declared(target))
@@ -53,6 +58,10 @@ class Eager:
             journal.passed(place, NodeCheck.of(judged.comparisons), kinds, target.got[0])
             for kind in kinds:
                 journal.extend(("imprecise", kind), [place])
+        elif not judged.passes and (peak := _peak_beyond_range(target)):
+            why = f"its operands reach {peak:.3g}, so that their powers inside this {node.op} leave float32's range"
+            journal.enter(place, "unjudged", why)
+            journal.add("non-finite", Finding("model-fault", "overflow", (place,), why))
         elif journal.status(place) != "wrong":
             return self._examine(target.kept(), place)
         return judged.precision
@@ -91,6 +100,14 @@ class Eager:
         if target.invocation.draws or fault.failure is None:  # no element of a draw is wrong, and none is expected
             return finding
         return with_call_repro(replace(finding, maps=error_maps(fault)), fault.failure, context, target, self._journal)
+
+
+def _peak_beyond_range(target: CallTarget) -> float:
+    """Norms take squares and inverse cubes of their operands, which a run that diverges drives out of range."""
+    if not any(part in target.node.op for part in ("norm", ".var", ".std")):
+        return 0.0
+    peak = max((magnitude(x) for x in target.operands if is_float(x.dtype) and x.itemsize < 8), default=0.0)
+    return peak if peak**3 * FLOAT32.tiny > 1 else 0.0
 
 
 def _declared(target: CallTarget) -> Precision:

@@ -111,7 +111,12 @@ class NonFinite:
         self._marks[storage_of(tensor)] = _Mark(origin, StorageWeakRef(tensor.untyped_storage()), is_settled)
 
     def holds(self, tensor: Tensor) -> bool:
-        return bool(self._marks) and torch._C._has_storage(tensor) and storage_of(tensor) in self._marks
+        return (
+            bool(self._marks)
+            and not tensor.is_nested
+            and torch._C._has_storage(tensor)
+            and storage_of(tensor) in self._marks
+        )
 
     def settle(self, tensors: Iterable[Tensor]) -> None:
         for tensor in filter(self.holds, tensors):

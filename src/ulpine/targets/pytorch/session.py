@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
@@ -29,6 +30,7 @@ class Session:
         self.taken = 0  # steps
 
     def start(self) -> None:
+        np.empty(2**25 - 2**16, np.uint8)  # so that glibc reuses large blocks: see `judge.record`
         self._hooks.enter_context(regions_caught())
         self._hooks.enter_context(launches_caught())
         self._hooks.enter_context(register_optimizer_step_pre_hook(_untraced(self._before_step)))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from ulpine.ops.aten import schema
 from ulpine.ops.aten.schema import Op
 from ulpine.targets.pytorch.adjoint import Adjoints
-from ulpine.targets.pytorch.dispatch import CallMode, Pending, computes
+from ulpine.targets.pytorch.dispatch import CallMode, Part, Pending, computes
 from ulpine.targets.pytorch.dropouts import Dropouts
 from ulpine.targets.pytorch.eager import Eager
 from ulpine.targets.pytorch.guard import contained
 from ulpine.targets.pytorch.journal import Journal
+from ulpine.targets.pytorch.nested import is_by_sequence, sequence_parts
 from ulpine.targets.pytorch.nonfinite import NonFinite
 from ulpine.targets.pytorch.sites import Sites
 from ulpine.targets.pytorch.tensors import tensors_in
@@ -52,16 +54,21 @@ class Watch(CallMode):
             returned = op(*args, **kwargs)
             self.nonfinite.viewed(tensors_in(returned) if schema.is_view(op) else ())
             return returned
-        place, pending = self.journal.place(schema.name_of(op), site), None
+        place = self.journal.place(schema.name_of(op), site)
+        parts: Callable[[Any], Iterable[Part]] = lambda _: ()  # noqa: E731
         with contained(self.journal, [place]):
             if op is torch.ops.aten.ones_like.default and self.nonfinite.holds(args[0]) and _starts_backward():
                 self.nonfinite.reaches(args[0], "the loss")
-            pending = Pending(op, arguments)
             self._dropouts.expect(op, arguments)
+            parts = (
+                partial(sequence_parts, op, arguments)
+                if is_by_sequence(op, arguments)
+                else Pending(op, arguments).parts
+            )
         returned = op(*args, **kwargs)
         self.journal.tally["eager call"] += 1
         with contained(self.journal, [place]):
-            for part in map(self._dropouts.with_draws, pending.parts(returned) if pending else ()):
+            for part in map(self._dropouts.with_draws, parts(returned)):
                 target = part.target()
                 self.journal.devices.update(x.device for x in tensors_in(part.outputs))
                 self.eager.judge(target, place)

@@ -314,3 +314,17 @@ def test_a_mask_that_a_cast_makes_infinite_is_no_overflow():
     mask = np.where(np.tri(8), 0, np.finfo(np.float32).min).astype(np.float32)
     model = graph("g (float16[8,8] x, float[8,8] k) => (y) { h = Cast<to=10>(k)\n s = Add(x, h)\n y = Softmax(s) }")
     assert judge(model, HEALTHY, {"x": normal(8, 8).astype(np.float16), "k": mask}).verdict == "sound"
+
+
+def test_a_sum_with_the_integer_of_an_infinity_is_left_open():
+    """T5's position buckets take the logarithm of a distance of 0, and OpenVINO saturates the sum that follows."""
+    text = "g (float[24] x) => (y) { l = Log(d)\n c = Cast<to=7>(l)\n s = Add(c, eight)\n p = Where(near, eight, s)\n"
+    weights = {"d": np.arange(24, dtype=np.float32), "eight": np.int64(8), "near": np.arange(24) == 0}
+    model = graph(text + "f = Cast<to=1>(p)\n y = Add(x, f) }", **weights)
+
+    def step(call, graph):
+        ((y, dtype),) = declared_step(call)
+        is_lowest = call.node.label in ("c", "s") and len(graph.nodes) > 1
+        return [(np.where(weights["near"], -(2**31), y) if is_lowest else y, dtype)]
+
+    assert judge(model, Stepped(step)).verdict == "sound"

@@ -100,7 +100,8 @@ def _node(context: Context, suspect: Suspect, check: NodeCheck, guilty: Collecti
         return _passed(context, suspect, NodeCheck.of(comparisons))
     charge = convict(context, failure, cause("not-rerun")) if failure else None
     is_plain = charge and charge.cause.topic not in _VAGUE and worst_of(comparisons).score > _PLAINLY
-    if not is_plain and (cleared := _cleared_by_window(context, node, comparisons, guilty)):
+    may_be_open = suspect.replay == "passed" and not is_float_tensor(worst_of(comparisons).got)
+    if (may_be_open or not is_plain) and (cleared := _cleared_by_window(context, node, comparisons, guilty)):
         return Outcome(nodes={node: cleared})
     if failure and charge:
         return Outcome.of(_unproved(suspect, failure) or charge)
@@ -214,9 +215,9 @@ def _cleared_by_window(context: Context, node: Node, own: Comparisons, guilty: C
                 sensitivity = max((_widest(c, beyond[c.name]) for c in comparisons if c.name in beyond), default=1)
                 if sensitivity <= TOO_WIDE:
                     return replace(check, sensitivity=sensitivity)
-                # A flip at a near tie is rightly that large, and a live node has been seen right in a replay.
-                is_flip = context.target.is_live and bound.has_steps
-                return check if is_flip else NodeCheck("unknown", cause("incomplete"))
+                # A flip at a near tie, or the integer of an infinity, is open. A live node was right in its replay.
+                is_open = bound.has_steps or not any(map(is_float_tensor, trace.results(node)))
+                return check if is_open and context.target.is_live else NodeCheck("unknown", cause("incomplete"))
     return None
 
 

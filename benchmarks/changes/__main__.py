@@ -2,7 +2,7 @@
 
     python -m benchmarks.changes [--models NAME...] [--tools NAME...] [--planted N] [--seed N]
 
-It needs onnxslim, and the models of benchmarks/pretrained.py and benchmarks/zoo.py. A planted change counts if it moves
+It needs onnxslim, and the models of models.py, ../pretrained.py and ../zoo.py. A planted change counts if it moves
 the backend's outputs by a thousandth of their range. It is traced if the first `wrong` finding names its node.
 """
 
@@ -33,8 +33,8 @@ from ulpine.graph.save import save
 from ulpine.judge.comparison import relative_error
 
 CACHE = user_cache_path("ulpine")
-MODELS = ["minilm", "resnet18", "mobilenetv3", "resnet50", "dinov2-small", "swin-t", "detr"]
-MODELS += ["t5-small", "distilgpt2", "wav2vec2"]
+MODELS = ["minilm", "ms-marco", "resnet18", "mobilenetv3", "efficientnet-b0", "convnext-atto", "deit-tiny"]
+MODELS += ["dinov2-small", "resnet50", "distilgpt2"]
 _ATTEMPTS = 8
 
 

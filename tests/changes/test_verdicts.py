@@ -221,3 +221,37 @@ def test_the_same_function_in_a_formula_that_cancels_is_imprecise():
     original, changed = (model(header + body, 17, offset=np.float32(300)) for body in (stable, weak))
     (finding,) = compared(original, changed).findings
     assert (finding.verdict, finding.kind, "y" in finding.nodes) == ("imprecise", "weak-formula", True)
+
+
+@pytest.mark.parametrize(
+    ("changed", "kind"),
+    [
+        (mlp(w=W.astype(np.float16).astype(np.float32)), "float16"),
+        (mlp(w=np.multiply(*quantised(W, np.abs(W).max(0) / 127), dtype=np.float32)), "int8"),
+        (
+            mlp(first="f = Cast<to=1>(c)\n q = Mul(f, t)\n p = MatMul(x, q)", c=quantised(W)[0], t=quantised(W)[1]),
+            "int8",
+        ),
+    ],
+)
+def test_weights_that_were_rounded_without_a_quantised_operator_are_imprecise(changed, kind):
+    assert [(f.verdict, f.kind, f.nodes[0]) for f in compared(mlp(), changed).findings] == [("imprecise", kind, "p")]
+
+
+def test_noise_of_the_size_of_a_rounding_is_no_rounding():
+    assert compared(mlp(), mlp(w=W + normal(32, 32, seed=9) * 1e-3)).verdict == "wrong"
+
+
+def test_a_mask_that_float16_shrinks_is_still_one(tmp_path):
+    text = "g (float[2,32] x) => (float[2,32] logits) { p = MatMul(x, w)\n logits = Where(keep, p, lowest) }"
+    original = model(text, 17, w=W, keep=np.arange(32) < 20, lowest=np.finfo(np.float32).min)
+    assert compared(original, through(tools.float16, original, tmp_path)).verdict == "imprecise"
+
+
+def test_outputs_that_are_no_plain_results_are_compared_too():
+    def several(second):
+        text = "g (float[2,32] x) => (float[2,32] x, float[32] b, seq(float[]) parts, int64[2,1] best) {"
+        return model(f"{text} r = {second}(x)\n parts = SequenceConstruct(x, r)\n best = ArgMax<axis=1>(x) }}", b=B)
+
+    assert compared(several("Relu"), several("Relu")).verdict == "sound"
+    assert compared(several("Relu"), several("Abs")).findings[0].nodes[0] == "r"

@@ -68,6 +68,9 @@ def _of_operators(extra: Counter[str], lacking: Counter[str]) -> str:
 
 def _of_quantiser(side: Side, node: Node) -> Iterator[Difference]:
     source = side.graph.producers.get(node.inputs[0]) if has(node, Trait.DEQUANTISES) else None
+    scale = side.values.get(node.inputs[1], (None,))[0] if has(node, Trait.DEQUANTISES) else None
+    if scale is not None and scale.size == 1 and not (np.isfinite(scale) and scale):
+        yield Difference(f"its scale is {_text(scale)}", node)
     if source is not None and source.op == "QuantizeLinear":
         for what, mine, theirs in zip(("scale", "zero point"), node.inputs[1:], source.inputs[1:], strict=False):
             now, before = (side.values.get(name, (None,))[0] for name in (mine, theirs))

@@ -29,6 +29,7 @@ from ulpine.ops.traits import Trait, has
 Replay: TypeAlias = Callable[[Subgraph], Tensors]
 # Converters keep a tiny constant from becoming zero by raising it to 1e-7, which is two steps of float16.
 _LEAST_FLOAT16 = 2 * 2.0**-24
+_FEW_CODES = 16
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
 
@@ -187,6 +188,10 @@ class Side:
             if is_narrow(call.dtypes[1]):  # the scale was rounded after the codes were chosen
                 step = step + format_of(declared(call, 1)).u * np.abs(converted(value, np.float32))
             return Rounded(np.asarray(step), codes)
+        if node is not None and has(node, Trait.CONVERTS) and is_float_tensor(value) and value.size >= _FEW_CODES:
+            codes = self.graph.weights.get(node.inputs[0])  # which other nodes go on to scale
+            if codes is not None and codes.itemsize == 1 and not is_float(codes.dtype) and codes.dtype != bool:
+                return Rounded(np.asarray(np.float32(0.5)), codes)
         is_stored = name in self.static and is_float_tensor(value) and is_narrow(value.dtype) and value.itemsize > 1
         return Rounded(_half_ulp(value)) if is_stored and not (node and has(node, Trait.CONVERTS)) else None
 
@@ -200,7 +205,7 @@ class Side:
         dtype = declared(call, 0)
         ends = (-format_of(dtype).largest, format_of(dtype).largest) if is_float(dtype) else limits(dtype)
         low, high = ((end - zero) * scale for end in ends)
-        return np.minimum(low, high), np.maximum(low, high)
+        return (np.minimum(low, high), np.maximum(low, high)) if np.isfinite(scale).all() else None
 
     def _undone(self, node: Node) -> str | None:
         """What this node dequantises as it was quantised. Beside a mask, even float64 codes would lose it."""
@@ -209,7 +214,9 @@ class Side:
             return None
         if source.attrs.get("axis", 1) != node.attrs.get("axis", 1) or source.inputs[0] not in self.values:
             return None
-        codes = self.values[node.inputs[0]][1]
+        codes, scale = self.values[node.inputs[0]][1], self.values[node.inputs[1]][0]
+        if not np.all(np.isfinite(scale) & (scale != 0)):
+            return None
         zero = self.values[node.inputs[2]][0] if node.inputs[2:] and node.inputs[2] else 0
         return None if codes is None or is_float(codes) or np.all(zero == limits(codes)[0]) else source.inputs[0]
 

@@ -102,7 +102,9 @@ def _losses(pairing: Pairing) -> dict[str, str]:
             continue
         if node and has(node, Trait.QUANTISES) and not is_float(dtype):
             losses |= {} if pair and pair.is_twin else {name: _kind(dtype)}
-        elif node and has(node, Trait.DEQUANTISES) and changed.rounding_of(name, value):
+        elif pair and pair.grid:
+            losses[name] = pair.grid
+        elif node and (rounded := changed.rounding_of(name, value)) and rounded.codes is not None:
             codes, bits = changed.values[node.inputs[0]][1], changed.lowered.bits.get(node.inputs[0])
             if codes is not None and not (pair and pair.is_twin):
                 losses[name] = _kind(codes, bits)

@@ -16,7 +16,7 @@ from ulpine.ops import has_products
 from ulpine.ops.node import Node
 from ulpine.ops.traits import Trait, has
 
-# Times the noise that a channel's quantised weights give it. The mean error of its quantised inputs is in there too.
+# Times the noise that quantisation gives a channel, as for any one element in the judge's Monte Carlo.
 _LARGEST = 6
 _LEFT_OVER = 0.05  # of the difference, once each channel's mean is taken off
 # A lost, scaled or shuffled bias differs from the right one along that bias. A correction does not, but for chance.
@@ -36,6 +36,9 @@ def corrected(mine: Region, theirs: Region, got: Array, exact: Array) -> float |
     }
     if not steps or got.ndim < 2 or not got.size or not any(map(has_products, nodes)):
         return None
+    for name in nodes[0].reads:
+        if ends := side.range_of(name):  # its input is quantised too
+            steps[name] = (ends[1] - ends[0]) / 2**9
     gap = got.astype(np.float64) - exact
     for axis in dict.fromkeys((1, got.ndim - 1)):
         others = tuple(index for index in range(got.ndim) if index != axis)

@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ulpine.changes.bounds import Region, comparisons, deviation, screened
-from ulpine.changes.ideal import Side, held
+from ulpine.changes.grids import grid_of
+from ulpine.changes.ideal import Side, held, is_narrow
 from ulpine.changes.offsets import corrected
 from ulpine.changes.original import Original
 from ulpine.changes.weights import Doubt, Restored, restored, uniform
@@ -31,6 +32,8 @@ _LONGEST = 100  # nodes that compute
 # Only so few nodes are granted the rounding of narrow types, as for a fused formula. Over many, it would hide a fault.
 _SHORT = 12
 _CANDIDATES = 3
+_FEW = 16  # elements, which may lie on a grid by chance
+_MASK, _NARROW_MASK = -1e9, -9e3  # a converter makes the one of the other, which float16 can hold
 # A difference that was refuted may shrink into rounding, as in a Softmax. That is believed only below this deviation.
 _HEALED = 2.0**-14
 _EXPLAINED = 3  # times by which putting an earlier tensor right must shrink a difference, to be its cause
@@ -43,6 +46,7 @@ class Pair:
     sensitivity: float = 0.0
     is_twin: bool = False  # the same node made it of the same operands
     is_exact: bool = True  # False for a constant that was rounded
+    grid: str = ""  # of a constant that was rounded, but kept its type
     clipped: float = 0.0  # the share of its elements that lie beyond a quantiser's range
 
 
@@ -110,13 +114,19 @@ class Pairing:
         )
 
     def side_by_side(self, name: str, partner: str) -> tuple[Array, Array]:
-        """The two tensors in one shape. Beyond a quantiser's range, all values are alike."""
+        """The two tensors in one shape. Beyond a quantiser's range all values are alike, and so are all masks."""
         value, other = self.changed.values[name][0], self.original[partner]
         if name not in self._outputs and other.size == value.size:
             other = other.reshape(value.shape)
+        if other.shape == value.shape and is_float_tensor(other) and self._has_narrow_mask(name):
+            value = np.where((other <= _MASK) & (value <= _NARROW_MASK), other, value)
         if other.shape == value.shape and (ends := self.changed.range_of(name)):
             return np.asarray(np.clip(value, *ends)), np.asarray(np.clip(other, *ends), other.dtype)
         return value, other
+
+    def _has_narrow_mask(self, name: str) -> bool:
+        value, dtype = self.changed.values[name]
+        return is_narrow(dtype) and name not in self.changed.static and bool(value.min(initial=0) <= _NARROW_MASK)
 
     def _forget(self, node: Node) -> None:
         self.changed.refusals.pop(node, None)
@@ -152,6 +162,10 @@ class Pairing:
             found = (0.0 if np.array_equal(mine, theirs) else None) if is_constant else screened(mine, theirs)
             if found is not None:
                 return self._pair(name, Pair(partner, found))
+        if not rounded and name in self.changed.static and value.dtype == np.float32 and value.size >= _FEW:
+            for partner in candidates[:1]:
+                if partner in self.original.side.static and (grid := grid_of(*self.side_by_side(name, partner))):
+                    return self._pair(name, Pair(partner, is_exact=False, grid=grid))
         if rounded and is_stored:
             return self._restore(name, restored(value, rounded, self.original), dtype)
         if rounded:
@@ -181,7 +195,8 @@ class Pairing:
             yield from [name] if isinstance(side.values.get(name, (None,))[0], np.ndarray) else []
             return
         ends = self.changed.range_of(name)
-        distances = self.original.distances(value, ends)
+        masks = (np.asarray(_NARROW_MASK), np.asarray(np.inf)) if self._has_narrow_mask(name) else None
+        distances = self.original.distances(value, ends or masks)
         if ends and np.mean((value < ends[0]) | (value > ends[1])) > 0.5:  # clipped so, any tensor is like any other
             distances = {other: distances[other] for other in self._quantised_in(name) if other in distances}
         # Of the tensors that a quantiser's range makes alike, it stands for the one that it clips least.

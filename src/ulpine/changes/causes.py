@@ -39,6 +39,9 @@ def differences(change: Change) -> list[Difference]:
     found += [one for node, other in alike for one in _of_operands(change, node, other)]
     extra, lacking = Counter(node.op for node in mine), Counter(node.op for node in theirs)
     extra, lacking = extra - lacking, lacking - extra
+    if any(node in changed.lowered.origins for node in mine):  # an integer product is scaled and biased apart
+        extra = Counter(op for op in extra if op not in ("Mul", "Add", "MatMul"))
+        lacking = Counter(op for op in lacking if op != "Gemm")
     if extra or lacking:
         new, old = ([node for node in nodes if node.op in ops] for nodes, ops in ((mine, extra), (theirs, lacking)))
         found.append(Difference(_of_operators(extra, lacking), *(next(iter(x), None) for x in (new, old))))
@@ -107,13 +110,8 @@ def _of_operands(change: Change, node: Node, other: Node) -> Iterator[Difference
             if not isinstance(now, np.ndarray) or not isinstance(before, np.ndarray) or _is_same(now, before):
                 continue
             if name in pairing.changed.static and theirs in side.static:
-                is_codes = pairing.changed.graph.producers.get(name) in pairing.changed.lowered.origins
-                is_codes = is_codes and pairing.changed.lowered.origin(node).op.endswith(("Integer", "ToFloat"))
-                if (
-                    partners[index] != theirs
-                    and now.dtype.kind not in "OUS"
-                    and not (is_codes and pairing.sources.get(name))
-                ):
+                is_unscaled = pairing.sources.get(name) and "Integer" in pairing.changed.lowered.origin(node).op
+                if partners[index] != theirs and now.dtype.kind not in "OUS" and not is_unscaled:
                     yield Difference(_of_constant(_file_name(pairing.changed, name), now, before), node, other)
             elif partners[index] and partners[index] not in getattr(side.graph.producers.get(theirs), "reads", ()):
                 yield Difference(

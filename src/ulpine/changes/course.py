@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ulpine.backends.protocol import Backend
 from ulpine.changes.emulation import distance_of
-from ulpine.changes.examination import Examination, examine
+from ulpine.changes.examination import Examination, Examiner
 from ulpine.changes.findings import Teller
 from ulpine.changes.layers import Layer
 from ulpine.changes.models import Feeds, Models
@@ -60,8 +61,9 @@ class Course:
         self._models, self._request, self._backend = models, request, backend
         self._progress = request.options.progress
         self._screening = Screening(models, backend, self._progress)
+        self._examiner = Examiner(self._replay, self._progress)
         self._verdicts: dict[str, Verdict] = {}  # by sample
-        self._has_judged_backend = False
+        self._is_worst = True  # the sample that is examined next
 
     def result(self) -> Result:
         start, request, screening = time.perf_counter(), self._request, self._screening
@@ -127,14 +129,15 @@ class Course:
         with suppress(BackendError):
             right = self._screening.original(feeds.original)
             got = self._screening.changed(feeds.changed)
-        is_off = bool(got) and (measure("", got, right).error or 0) > _NOTICEABLE
-        examination = examine(original, changed, self._replay, self._progress, is_off)
+        error = (measure("", got, right).error or 0) if got else 0
+        is_off = error == math.inf or (error > _NOTICEABLE and self._is_worst)
+        examination, self._is_worst = self._examiner(original, changed, is_off=is_off), False
         outputs = tuple(output_results(got, right, {}))
         observed = replace(blank, inputs=feeds.phrases, outputs_of=feeds.name, outputs=outputs)
-        if got and not self._has_judged_backend and _is_unexplained(examination, got, right):
+        if is_off and _is_unexplained(examination, got, right):
             observed = self._with_backend_judged(observed, feeds, bool(examination.lossy))
         teller = Teller(examination, changed.graph, self._backend, self._request.options)
-        if got and _is_less_stable(examination, right):
+        if is_off and _is_less_stable(examination, right):
             observed = replace(observed, findings=(*observed.findings, teller.of_weak_formula()))
         return _Examined(feeds.name, examination, teller, observed)
 
@@ -145,7 +148,6 @@ class Course:
 
     def _with_backend_judged(self, observed: Result, feeds: Feeds, is_lossy: bool) -> Result:
         """A kernel's fault is not the change's, and no pass. Saturation is what 8 bits cost on that processor."""
-        self._has_judged_backend = True
         (judged,) = judge_backend(self._models.changed, feeds.changed, [self._backend], self._request.options)
         findings, notes = [], []
         for finding in judged.findings:

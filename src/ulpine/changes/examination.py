@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
 from ulpine.changes.emulation import Emulation, Overflow, emulate, overflow_in
 from ulpine.changes.ideal import Replay, Side, is_narrow
-from ulpine.changes.layers import Layer, layers_of
+from ulpine.changes.layers import FLOAT_KINDS, Layer, layers_of
 from ulpine.changes.locating import Change, locate
 from ulpine.changes.lowering import lowered
 from ulpine.changes.original import Original
-from ulpine.changes.pairing import Pairing
+from ulpine.changes.pairing import Memory, Pairing
 from ulpine.graph.cut import Subgraph
+from ulpine.graph.model import Graph
 from ulpine.judge.comparison import Tensors
 from ulpine.judge.options import Progress
 from ulpine.judge.precision.arithmetic import is_float_tensor
@@ -40,26 +41,35 @@ class Examination:
         return {port.name: side.values[port.name][0] for port in side.graph.outputs if port.name in side.values}
 
 
-@np.errstate(all="ignore")
-def examine(original: Subgraph, changed: Subgraph, replay: Replay, progress: Progress, is_off: bool) -> Examination:
-    """`is_off` says that a backend's outputs for the two models are noticeably apart."""
-    progress("running the original", 0, 0)
-    first = Original(Side(lowered(original.graph), replay), original.feed)
-    progress("pairing the tensors", 0, 0)
-    found = Pairing(first, Side(lowered(changed.graph), replay), changed.feed)
-    found.advance(found.changed.live)
-    if found.unpaired_outputs:
-        progress("locating the change", 0, 0)
-    changes, pairing = locate(found)
-    layers = layers_of(pairing)
-    is_off = is_off and not (changes and all(np.isfinite(x).all() for x in _results(changes[0])))
-    if not is_off and not any(layer.kinds for layer in layers):
-        return Examination(pairing, changes, layers, None, None)
-    progress("running the changed model in its own types", 0, 0)
-    emulation = emulate(pairing, changed.feed)
-    overflow = overflow_in(pairing, changed.feed, emulation)
-    changes = [change for change in changes if not (overflow and _is_the_overflow(change))]
-    return Examination(pairing, changes, layers, emulation, overflow)
+class Examiner:
+    """Examines the two models on one set of inputs after another."""
+
+    def __init__(self, replay: Replay, progress: Progress) -> None:
+        self._replay, self._progress = replay, progress
+        self._lowered = cache(lowered)
+        self._memories: dict[tuple[Graph, Graph], Memory] = {}
+
+    @np.errstate(all="ignore")
+    def __call__(self, original: Subgraph, changed: Subgraph, *, is_off: bool) -> Examination:
+        """`is_off` asks for a run in the declared types, which a model with narrow floats gets anyway."""
+        self._progress("running the original", 0, 0)
+        first = Original(Side(self._lowered(original.graph), self._replay), original.feed)
+        self._progress("pairing the tensors", 0, 0)
+        memory = self._memories.setdefault((original.graph, changed.graph), {})
+        found = Pairing(first, Side(self._lowered(changed.graph), self._replay), changed.feed, memory)
+        found.advance(found.changed.live)
+        if found.unpaired_outputs:
+            self._progress("locating the change", 0, 0)
+        changes, pairing = locate(found)
+        layers = layers_of(pairing)
+        is_off = is_off and not (changes and all(np.isfinite(x).all() for x in _results(changes[0])))
+        if not is_off and not any(kind in FLOAT_KINDS for layer in layers for kind in layer.kinds):
+            return Examination(pairing, changes, layers, None, None)
+        self._progress("running the changed model in its own types", 0, 0)
+        emulation = emulate(pairing, changed.feed)
+        overflow = overflow_in(pairing, changed.feed, emulation)
+        changes = [change for change in changes if not (overflow and _is_the_overflow(change))]
+        return Examination(pairing, changes, layers, emulation, overflow)
 
 
 def _results(change: Change) -> list[Value]:

@@ -14,7 +14,7 @@ from ulpine.changes.causes import differences
 from ulpine.changes.emulation import Overflow
 from ulpine.changes.examination import Examination
 from ulpine.changes.ideal import Side, is_conversion
-from ulpine.changes.layers import Layer
+from ulpine.changes.layers import FLOAT_KINDS, Layer
 from ulpine.changes.locating import Change
 from ulpine.changes.repro import write_change, write_overflow
 from ulpine.explain.pictures import error_maps
@@ -30,10 +30,10 @@ from ulpine.judge.faults import Failure, Fault, cause
 from ulpine.judge.options import Options
 from ulpine.judge.results import PRECEDENCE, ErrorMap, Finding, NodeResult, Place, Result, Status
 from ulpine.numerics.formats import FLOAT32, format_of
+from ulpine.ops import has_products
 from ulpine.ops.node import Node
 from ulpine.ops.traits import is_random
 
-_FLOATS = ("float16", "bf16", "float32", "float8")
 _NOTICEABLY_CLIPPED = 0.001
 
 
@@ -137,7 +137,7 @@ class Teller:
         for kind in dict.fromkeys(kind for layer in order for kind in layer.kinds):
             layers = [layer for layer in order if kind in layer.kinds]
             nodes = [*(layer.nodes[0] for layer in layers), *(node for layer in layers for node in layer.kinds[kind])]
-            what = f"held in {kind}" if kind in _FLOATS else f"quantised to {kind[3:]} bits"
+            what = f"held in {kind}" if kind in FLOAT_KINDS else f"quantised to {kind[3:]} bits"
             evidence = []
             if not self._examination.changes and not self._examination.pairing.unpaired_outputs:
                 evidence.append("With its roundings undone, the model computes what the original does.")
@@ -185,7 +185,9 @@ class Teller:
 
 
 def _likeliest(side: Side, nodes: Sequence[Node]) -> list[Node]:
-    return sorted(nodes, key=lambda node: (side.static.issuperset(node.writes), is_conversion(node)))
+    return sorted(
+        nodes, key=lambda node: (side.static.issuperset(node.writes), is_conversion(node), not has_products(node))
+    )
 
 
 def _draws(side: Side, node: Node) -> bool:

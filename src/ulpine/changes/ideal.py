@@ -181,9 +181,9 @@ class Side:
         if node is not None and has(node, Trait.DEQUANTISES):
             call = call_of(node, self.values)
             codes = call.tensor(0)
-            half = self.lowered.half_gaps.get(node.inputs[0], None if is_float(codes.dtype) else np.float32(0.5))
-            if (half := _half_ulp(codes) if is_narrow(codes.dtype) else half) is None:
-                return None
+            if is_float(codes.dtype) and not is_narrow(codes.dtype) and node.inputs[0] not in self.lowered.half_gaps:
+                return None  # they were never rounded
+            half = _half_ulp(codes) if is_narrow(codes.dtype) else self.lowered.half_gaps.get(node.inputs[0], 0.5)
             step = np.abs(laid_out(call, converted(call.tensor(1), np.float32))) * half
             if is_narrow(call.dtypes[1]):  # the scale was rounded after the codes were chosen
                 step = step + format_of(declared(call, 1)).u * np.abs(converted(value, np.float32))

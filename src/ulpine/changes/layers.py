@@ -16,6 +16,8 @@ from ulpine.ops.cast import limits
 from ulpine.ops.node import Node
 from ulpine.ops.traits import Trait, has
 
+FLOAT_KINDS = ("float16", "bf16", "float32", "float8")
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:

@@ -51,6 +51,9 @@ def locate(pairing: Pairing) -> tuple[list[Change], Pairing]:
         name, partner = next(_confirmed(pairing), None) or (_lost(pairing)[0],) * 2
         if name in pairing.forced:
             break
+        if name in pairing.excusable:  # and nothing before it is to blame
+            pairing.unproved.add(name)
+            continue
         changes.append(_change(pairing, name, partner))
         pairing = _with_forced(pairing, name, partner)
     # A tensor that differs harmlessly, such as a mask, is only found out once the nodes that read it are right.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cache
 
 import numpy as np
@@ -44,6 +44,9 @@ class Original:
     def twin(self, node: Node, scope: Mapping[str, Typed]) -> Node | None:
         """The node that does the same to the same operands."""
         return self._made.get(_making(node, scope)) if all(name in scope for name in node.reads) else None
+
+    def holds_weights(self, names: Iterable[str]) -> bool:
+        return all(name in self.side.graph.weights for name in names)
 
     def of_size(self, value: Array) -> list[str]:
         return self._by_size.get((value.size, is_float_tensor(value)), [])

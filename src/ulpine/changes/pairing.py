@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -32,12 +33,16 @@ _LONGEST = 100  # nodes that compute
 # Only so few nodes are granted the rounding of narrow types, as for a fused formula. Over many, it would hide a fault.
 _SHORT = 12
 _CANDIDATES = 3
-_FEW = 16  # elements, which may lie on a grid by chance
+_FEW = 16  # elements, which may lie on a grid, or near others, by chance
 _MASK, _NARROW_MASK = -1e9, -9e3  # a converter makes the one of the other, which float16 can hold
 # A difference that was refuted may shrink into rounding, as in a Softmax. That is believed only below this deviation.
 _HEALED = 2.0**-14
 _EXPLAINED = 3  # times by which putting an earlier tensor right must shrink a difference, to be its cause
 _USELESS = 1.0  # a sensitivity: the bound is as wide as the signal
+
+
+# The weights that were restored on earlier inputs, with their types. That takes longer than a run of the model.
+Memory: TypeAlias = dict[str, tuple[Restored, DType | None]]
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,13 @@ class Pair:
 
 
 class Pairing:
-    def __init__(self, original: Original, changed: Side, feed: Tensors) -> None:
-        self.original, self.changed = original, changed
+    def __init__(self, original: Original, changed: Side, feed: Tensors, memory: Memory) -> None:
+        self.original, self.changed, self._memory = original, changed, memory
         self.pairs: dict[str, Pair] = {}
         self.doubts: dict[str, Doubt] = {}
         self.refuted: dict[str, str] = {}  # tensors that are near one of the original's, but beyond rounding
         self.unproved: set[str] = set()  # within a bound that proves nothing
+        self.excusable: set[str] = set()  # outputs within the doubts of many weights, which could hide a fault
         self.forced: dict[str, str] = {}  # replaced by the original's, whatever their values
         self.sources: dict[str, tuple[str, ...]] = {}  # the original's weights behind a rounded one
         self._outputs = {port.name for port in changed.graph.outputs}
@@ -67,7 +73,7 @@ class Pairing:
             self.pairs[port.name] = Pair(port.name)
         read = {name for node in changed.live for name in node.reads} | self._outputs
         for name, weight in changed.graph.weights.items():
-            if name in read:
+            if name in read and not self._recall(name):
                 self._enter(name, *typed(weight))
 
     def fork(self) -> Pairing:
@@ -75,7 +81,7 @@ class Pairing:
         other.changed = copy.copy(self.changed)
         other.changed.values, other.changed.refusals = dict(self.changed.values), dict(self.changed.refusals)
         other.pairs, other.doubts, other.refuted = dict(self.pairs), dict(self.doubts), dict(self.refuted)
-        other.forced, other.unproved = dict(self.forced), set(self.unproved)
+        other.forced, other.unproved, other.excusable = dict(self.forced), set(self.unproved), set(self.excusable)
         return other
 
     @property
@@ -85,6 +91,8 @@ class Pairing:
     def advance(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             self._forget(node)
+            if self._recall(node.outputs[0]):
+                continue
             twin = self.original.twin(node, self.changed.values)
             results = self._of_twin(node, twin) if twin else self.changed.compute(node, self.changed.values)
             for name, (value, dtype) in results.items():
@@ -131,6 +139,7 @@ class Pairing:
     def _forget(self, node: Node) -> None:
         self.changed.refusals.pop(node, None)
         self.unproved.difference_update(node.writes)
+        self.excusable.difference_update(node.writes)
         for name in node.writes:
             for known in (self.changed.values, self.pairs, self.doubts, self.refuted):
                 known.pop(name, None)
@@ -181,7 +190,15 @@ class Pairing:
         if candidates and (name in self._outputs or (name not in self.changed.static and is_float_tensor(value))):
             self._test(name, candidates[0])
 
+    def _recall(self, name: str) -> bool:
+        if name in self._memory:
+            self._restore(name, *self._memory[name])
+        return name in self._memory
+
     def _restore(self, name: str, found: Restored, dtype: DType | None) -> None:
+        node, weights = self.changed.graph.producers.get(name), self.changed.graph.weights
+        if all(read in weights for read in (node.reads if node else ())) and self.original.holds_weights(found.sources):
+            self._memory[name] = found, dtype
         self.changed.values[name], self.sources[name] = (found.value, dtype), found.sources
         if found.source:
             self.pairs[name] = Pair(found.source, is_exact=False)
@@ -236,12 +253,17 @@ class Pairing:
         length = self.changed.work(self.changed.region(name, self.pairs.keys() | self.doubts.keys()))
         if length > (_SHORT if off > _HEALED else _LONGEST) and not is_output:
             return
+        if mine.size < _FEW and not is_output and not self._are_related(name, partner):
+            return
         if off > _HEALED and self._is_inherited(name, theirs, off):
             self.refuted[name] = partner
             return
         regions = self.regions(name, partner)
         for comparison in comparisons(mine, theirs, regions):
             if comparison.passes:
+                if length > _SHORT and off > _HEALED and regions[0].doubts:
+                    self.excusable.add(name)
+                    return
                 if (sensitivity := comparison.sensitivity()[0]) < _USELESS:
                     return self._pair(name, Pair(partner, sensitivity))
                 # That rounding decides the result is an excuse only if it does in the original.
@@ -253,6 +275,13 @@ class Pairing:
         if is_float_tensor(theirs) and (found := corrected(*regions, mine, theirs)) is not None:
             return self._pair(name, Pair(partner, found))
         self.refuted[name] = partner
+
+    def _are_related(self, name: str, partner: str) -> bool:
+        """Whether the two are made of some same tensor. Among many scalars, some are near by chance."""
+        partners = {pair.partner for pair in self.pairs.values()}
+        mine, theirs = self.changed.region(name, self.pairs), self.original.side.region(partner, partners)
+        read = {self.pairs[n].partner for node in mine for n in node.reads if n in self.pairs}
+        return any(n in read and n not in self.original.side.static for node in theirs for n in node.reads)
 
     def _is_inherited(self, name: str, theirs: Array, off: float) -> bool:
         """Whether the difference goes once the refuted tensors before it are put right. Then no later loss hides it."""

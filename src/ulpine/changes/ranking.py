@@ -15,7 +15,7 @@ from ulpine.judge.comparison import Tensors
 from ulpine.judge.options import Progress
 
 # With more layers than this, they are first tried in groups, and singly only in the groups that matter most.
-_MOST_RUNS, _GROUPS = 64, 20
+_MOST_RUNS, _GROUPS = 40, 16
 _RUINED = 1e3  # the noise of an output that holds NaN
 
 

@@ -189,9 +189,9 @@ class Side:
                 step = step + format_of(declared(call, 1)).u * np.abs(converted(value, np.float32))
             return Rounded(np.asarray(step), codes)
         if node is not None and has(node, Trait.CONVERTS) and is_float_tensor(value) and value.size >= _FEW_CODES:
-            codes = self.graph.weights.get(node.inputs[0])  # which other nodes go on to scale
-            if codes is not None and codes.itemsize == 1 and not is_float(codes.dtype) and codes.dtype != bool:
-                return Rounded(np.asarray(np.float32(0.5)), codes)
+            source = self.graph.weights.get(node.inputs[0])  # codes, which other nodes go on to scale
+            if source is not None and source.itemsize == 1 and not is_float(source.dtype) and source.dtype != bool:
+                return Rounded(np.asarray(np.float32(0.5)), source)
         is_stored = name in self.static and is_float_tensor(value) and is_narrow(value.dtype) and value.itemsize > 1
         return Rounded(_half_ulp(value)) if is_stored and not (node and has(node, Trait.CONVERTS)) else None
 

@@ -32,6 +32,7 @@ _NEAR = 0.25  # the deviation of a 3-bit layer. Unrelated tensors deviate by 0.6
 _LONGEST = 100  # nodes that compute
 # Only so few nodes are granted the rounding of narrow types, as for a fused formula. Over many, it would hide a fault.
 _SHORT = 12
+_FUSED = 32  # nodes that one may stand for
 _CANDIDATES = 3
 _FEW = 16  # elements, which may lie on a grid, or near others, by chance
 _MASK, _NARROW_MASK = -1e9, -9e3  # a converter makes the one of the other, which float16 can hold
@@ -253,7 +254,7 @@ class Pairing:
         length = self.changed.work(self.changed.region(name, self.pairs.keys() | self.doubts.keys()))
         if length > (_SHORT if off > _HEALED else _LONGEST) and not is_output:
             return
-        if mine.size < _FEW and not is_output and not self._are_related(name, partner):
+        if not is_output and not self._are_related(name, partner, length):
             return
         if off > _HEALED and self._is_inherited(name, theirs, off):
             self.refuted[name] = partner
@@ -276,12 +277,14 @@ class Pairing:
             return self._pair(name, Pair(partner, found))
         self.refuted[name] = partner
 
-    def _are_related(self, name: str, partner: str) -> bool:
-        """Whether the two are made of some same tensor. Among many scalars, some are near by chance."""
-        partners = {pair.partner for pair in self.pairs.values()}
-        mine, theirs = self.changed.region(name, self.pairs), self.original.side.region(partner, partners)
-        read = {self.pairs[n].partner for node in mine for n in node.reads if n in self.pairs}
-        return any(n in read and n not in self.original.side.static for node in theirs for n in node.reads)
+    def _are_related(self, name: str, partner: str, length: int) -> bool:
+        """Whether the two are made in like ways. Among many scalars, some are near by chance."""
+        side, partners = self.original.side, {pair.partner for pair in self.pairs.values()}
+        mine, theirs = self.changed.region(name, self.pairs), side.region(partner, partners)
+        if partner in side.static or side.work(theirs) > _FUSED * max(length, 1):
+            return False
+        read = {self.pairs[n].partner for node in mine for n in node.reads if n in self.pairs} - side.static
+        return self.original[partner].size >= _FEW or any(n in read for node in theirs for n in node.reads)
 
     def _is_inherited(self, name: str, theirs: Array, off: float) -> bool:
         """Whether the difference goes once the refuted tensors before it are put right. Then no later loss hides it."""

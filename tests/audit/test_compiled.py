@@ -84,6 +84,23 @@ def test_a_later_call_and_a_mutated_input_are_judged(uncut):
     assert "input 0" in audit.report.findings[0].cause
 
 
+def test_a_storage_may_be_read_as_several_types(uncut):
+    def function(x, turns):
+        turned = torch.view_as_real(torch.view_as_complex(x * 2) * turns.conj())
+        return turned, (x.view(torch.int32) & -256).view(torch.float32)
+
+    verdicts = []
+    for change in (lambda ys: ys, scaled, lambda ys: [ys[0].double(), *ys[1:]]):
+        torch._dynamo.reset()
+        with ulpine.audit() as audit:
+            turns = torch.polar(torch.ones(9), torch.randn(9))
+            torch.compile(function, backend=lambda graph, _, c=change: lambda *xs: c(graph(*xs)))(
+                torch.randn(9, 2), turns
+            )
+        verdicts.append([finding.kind for finding in audit.report.findings])
+    assert verdicts == [[], ["group"], ["type"]]
+
+
 def test_a_nan_inside_a_region_is_found_at_its_line():
     def function(x):
         y = x.log()

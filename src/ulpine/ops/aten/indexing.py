@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,8 @@ def accumulate(x: Term, places: Array, values: Term) -> Term:
     def slack(r: Rounding) -> Array:
         counts = added(0.0, 1.0)
         peak = largest_partial(added(np.abs(x.value), np.abs(values.value)), value)
-        return np.asarray(counts * (max(r.u, r.accumulator.u) * peak + underflow(r)))
+        share = replace(r, accumulator=r.step).sum_of(int(counts.max(initial=0)))
+        return np.asarray(np.minimum(counts * r.u, share) * peak + counts * underflow(r))
 
     value = added(x.value, values.value)
     return Term(value, (x, values), lambda a, b: added(both(a), both(b)), slack if value.dtype.kind in "fc" else None)

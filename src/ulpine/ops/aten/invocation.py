@@ -129,6 +129,8 @@ class Invocation:
             and [s.dtype.is_floating_point for s in self.slots] == [1, 1]
         ):
             traits |= Trait.ADDS
+        if any(dtype.is_complex for dtype in self.dtypes):
+            traits &= ~Trait.WHOLE
         if self.arguments.get("rounding_mode"):
             traits |= Trait.STEP
         random = (lambda _: True) if self.draws else None

@@ -83,7 +83,7 @@ class Layout:
 
     def written(self, memory: Array, x: Array) -> Array:
         """A copy of a flat array, with `x` in these places."""
-        changed = memory.astype(memory.dtype if memory.dtype == x.dtype else np.float64)
+        changed = memory.astype(memory.dtype if memory.dtype == x.dtype else complex if x.dtype.kind == "c" else float)
         self.read(changed)[...] = x
         return changed
 

@@ -35,6 +35,7 @@ from ulpine.targets.pytorch.reduction import Compiler, cut_down
 from ulpine.targets.pytorch.repro import precision_settings, with_script
 from ulpine.targets.pytorch.round_trips import skipped_roundings
 from ulpine.targets.pytorch.sites import Site, traced_site
+from ulpine.targets.pytorch.storages import parts_of
 from ulpine.targets.pytorch.watch import Watch
 
 SUBJECT = "a compiled region"
@@ -102,9 +103,11 @@ class Replay:
             self._proved[node] = self._watch.eager.judge(target, place)
 
     def judge(self, delivered: Sequence[Delivered]) -> None:
-        by_name = {self.recorder.value(one.eager): one for one in delivered}
+        by_name = {self.recorder.judged(one.eager): one for one in delivered}
+        for one in (one for one in delivered if one.real.dtype != one.eager.dtype):
+            self.misdelivered(one, f"comes as {one.real.dtype}, where it should be {one.eager.dtype}")
         subgraph = self.recorder.subgraph(list(by_name))
-        comparisons = self._compare(subgraph, {name: one.got for name, one in by_name.items()})
+        comparisons = self._compare(subgraph, {name: parts_of(one.got) for name, one in by_name.items()})
         behind = {c.name: self._computing(subgraph, [c.name]) for c in comparisons}
         wrong = [c for c in comparisons if not c.passes and not self._is_unknowable(subgraph, c, behind[c.name])]
         for comparison in (c for c in comparisons if c.passes):
@@ -118,6 +121,16 @@ class Replay:
             self._wrong(subgraph, wrong, by_name)
         for one in delivered:
             self.nonfinite.hand_over(one.eager, self._watch.nonfinite, one.real)
+
+    def misdelivered(self, one: Delivered, how: str) -> None:
+        """A fault that is in no value."""
+        names = [self.recorder.value(one.eager)]
+        places = tuple(dict.fromkeys(map(self._place, self._computing(self.recorder.subgraph(names), names)[::-1])))
+        for place in places[:1]:
+            self._journal.enter(place, "wrong", how)
+        self._journal.add(
+            (self._region, how), Finding("wrong", "type", places, f"in the compiled code, {one.what} {how}")
+        )
 
     def _compare(self, subgraph: Subgraph, got: Mapping[str, Array]) -> list[Comparison]:
         precision = PrecisionMap(Precision()).with_entries(self._proved)

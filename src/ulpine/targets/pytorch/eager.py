@@ -9,6 +9,7 @@ import numpy as np
 from ulpine.errors import NoReferenceError
 from ulpine.explain.findings import finding_of
 from ulpine.explain.pictures import error_maps
+from ulpine.judge.comparison import TOO_WIDE
 from ulpine.judge.context import Context
 from ulpine.judge.faults import Failure, Fault
 from ulpine.judge.pipeline import Judgement, judge
@@ -27,6 +28,7 @@ from ulpine.targets.pytorch.program import Program
 from ulpine.targets.pytorch.repro import Witness, lightened, precision_settings, with_script
 
 _REGISTER = "it is none of PyTorch's own; give it a reference with ulpine.register_reference"
+_STALLS = "float16-accumulation"
 
 
 class Eager:
@@ -73,6 +75,14 @@ class Eager:
         (check,), precision = outcome.nodes.values(), context.precision[target.node]
         kinds = undeclared(precision, target)
         faults = [fault for fault in outcome.faults if fault.verdict != "imprecise" or fault.kind in kinds]
+        if not faults and precision.correlated and (check.error or 0) > TOO_WIDE:
+            kinds = [_STALLS]
+            why = "it keeps a running sum in 16 bits, which grows until further terms no longer count"
+            shown = (
+                f"Its result is off by {check.error:.2g} of its range, and is within rounding on terms that cancel.",
+            )
+            allowed = _STALLS in journal.options.allow
+            journal.add(("imprecise", _STALLS), Finding("imprecise", _STALLS, (place,), why, shown, allowed=allowed))
         if all(fault.verdict == "imprecise" for fault in faults):
             journal.passed(place, check, kinds, target.got[0])
         for fault in faults:

@@ -20,7 +20,7 @@ from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Subgraph, port_of, upstream
 from ulpine.graph.evaluate import Typed, stored, typed
 from ulpine.graph.model import Graph, Port
-from ulpine.numerics.formats import Array, is_float, widen
+from ulpine.numerics.formats import Array, DType, is_float, widen
 from ulpine.ops.aten import schema
 from ulpine.ops.aten.interpreter import array_of, storage_of
 from ulpine.ops.aten.invocation import DOMAIN, Invocation, node_of, results_of
@@ -35,6 +35,7 @@ from ulpine.targets.pytorch.call import run
 from ulpine.targets.pytorch.dispatch import CallMode, Part, Pending, computes
 from ulpine.targets.pytorch.program import Program, Step
 from ulpine.targets.pytorch.sites import Site, Sites
+from ulpine.targets.pytorch.storages import from_parts, in_parts, parts_of, read, retyped, retyped_layout, written
 from ulpine.targets.pytorch.tensors import Frozen, frozen, require_plain, tensors_in
 
 # Every node depends on this input. The judge takes a small tensor that depends on none for a shape, and rounds it.
@@ -47,7 +48,7 @@ class _Storage:
     layout: Layout  # in which that tensor lies
     dtype: Any
     address: Any  # a weak reference, which keeps the address from being reused
-    variables: dict[Layout, str] = field(default_factory=dict)  # of the program
+    variables: dict[tuple[Any, ...], str] = field(default_factory=dict)  # of the program
 
 
 class Recorder(CallMode):
@@ -75,7 +76,7 @@ class Recorder(CallMode):
                 self._feed[name] = values
                 self._renew(tensor, name, Layout(values.shape, (1,), tensor.storage_offset() - held.layout.offset))
             self._inputs[name] = held
-            self._storages[storage_of(tensor)].variables.setdefault(Layout.of(tensor), name)
+            self._storages[storage_of(tensor)].variables.setdefault(_form(tensor), name)
 
     def _renew(self, tensor: Tensor, version: str, layout: Layout) -> None:
         self._storages[storage_of(tensor)] = _Storage(
@@ -86,38 +87,51 @@ class Recorder(CallMode):
         if storage_of(tensor) not in self._storages:
             self._admit([tensor])
         storage = self._storages[storage_of(tensor)]
-        if storage.dtype != tensor.dtype or tensor.is_conj() or tensor.is_neg():
-            raise NoReferenceError("it reads a tensor as another type")
         return storage
 
     def value(self, tensor: Tensor) -> str:
         """The tensor of the graph that holds what this one holds now."""
-        storage, layout = self._storage(tensor), Layout.of(tensor)
-        return (
-            storage.version
-            if layout == storage.layout
-            else self._move([storage.version], partial(_read, storage.layout, layout))
-        )
+        storage, layout = self._typed_as(tensor), Layout.of(tensor)
+        name = storage.version
+        if layout != storage.layout:
+            name = self._move([name], partial(read, storage.layout, layout))
+        if tensor.is_conj():
+            name = self._move([name], np.conj)
+        return self._move([name], np.negative) if tensor.is_neg() else name
 
-    def _move(self, inputs: Sequence[str], move: Callable[..., Array]) -> str:
+    def judged(self, tensor: Tensor) -> str:
+        """As `value`, but a complex tensor in its parts."""
+        name = self.value(tensor)
+        return self._move([name], parts_of, schema.numpy_type(tensor.dtype.to_real())) if tensor.is_complex() else name
+
+    def _typed_as(self, tensor: Tensor) -> _Storage:
+        """The tensor's storage, with a version that is of the tensor's type."""
+        storage = self._storage(tensor)
+        if storage.dtype != tensor.dtype:
+            old, new = schema.numpy_type(storage.dtype), schema.numpy_type(tensor.dtype)
+            storage.version = self._move([storage.version], partial(retyped, storage.layout, old, new), new)
+            storage.layout, storage.dtype = retyped_layout(storage.layout, old, new), tensor.dtype
+        return storage
+
+    def _move(self, inputs: Sequence[str], move: Callable[..., Array], dtype: DType | None = None) -> str:
+        def moved(call: Call) -> Result:
+            return Result(np.asarray(move(*call.values)), dtype=dtype or call.dtypes[0])
+
         name = f"v{next(self._serials)}"
-        record = Record("view", DOMAIN, lambda call: Result(move(*call.values)), None, False, None, Trait.MOVES)
-        self._nodes.append(node_of(name, inputs, [name], record, {}))
+        self._nodes.append(
+            node_of(name, inputs, [name], Record("view", DOMAIN, moved, None, False, None, Trait.MOVES), {})
+        )
         return name
 
     def variable(self, tensor: Tensor) -> str:
-        storage, layout = self._storage(tensor), Layout.of(tensor)
-        if layout not in storage.variables:  # its strides were changed in place
-            op, arguments = (
-                torch.ops.aten.as_strided.default,
-                (tensor, list(layout.shape), list(layout.strides), layout.offset),
-            )
-            base = next(iter(storage.variables.values()))
-            name = storage.variables[layout] = f"y{next(self._serials)}"
-            self._steps.append(
-                Step(Invocation.of(op, schema.by_name(op, arguments, {}))[0], (base,), (name,), self.site)
-            )
-        return storage.variables[layout]
+        variables, layout = self._storage(tensor).variables, Layout.of(tensor)
+        if _form(tensor) not in variables:  # its strides were changed in place
+            op, place = torch.ops.aten.as_strided.default, (list(layout.shape), list(layout.strides), layout.offset)
+            base = next(name for form, name in variables.items() if form[1:] == _form(tensor)[1:])
+            name = variables[_form(tensor)] = f"y{next(self._serials)}"
+            invocation, _ = Invocation.of(op, schema.by_name(op, (tensor, *place), {}))
+            self._steps.append(Step(invocation, (base,), (name,), self.site))
+        return variables[_form(tensor)]
 
     def opaque(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         returned = op(*args, **kwargs)
@@ -158,20 +172,24 @@ class Recorder(CallMode):
             name = f"v{next(self._serials)}"
             self._feed[name] = np.broadcast_to(np.zeros((), schema.numpy_type(tensor.dtype)), tuple(tensor.shape))
             self._renew(tensor, name, Layout.of(tensor))
-        variables, layout = self._storage(tensor).variables, Layout.of(tensor)
-        return "_" if layout in variables else variables.setdefault(layout, f"y{next(self._serials)}")
+        variables = self._storage(tensor).variables
+        return "_" if _form(tensor) in variables else variables.setdefault(_form(tensor), f"y{next(self._serials)}")
 
     def _add(self, part: Part, inputs: Sequence[str], site: Site) -> None:
         invocation, names = part.invocation, [f"v{next(self._serials)}" for _ in part.outputs]
-        node = invocation.node(names[0], inputs, names, lambda call: self._reference(invocation, node, call))
+        node = invocation.node(
+            names[0], inputs, names, lambda call: list(map(in_parts, self._reference(invocation, node, call)))
+        )
         node = replace(node, captures=(_START,))
         self._nodes.append(node)
         self.sites[node] = site
         got = [array_of(y) for y in part.outputs]
         is_settled = len(got) == 1 and is_float(got[0].dtype) and not invocation.draws and "nearest" not in node.op
         if not is_settled or not np.isfinite(got[0]).all():
-            self.choices.update((name, typed(np.array(y))) for name, y in zip(names, got, strict=True))
+            self.choices.update((name, typed(parts_of(np.array(y)))) for name, y in zip(names, got, strict=True))
         for index, (name, tensor) in enumerate(zip(names, part.outputs, strict=True)):
+            if tensor.is_complex():
+                name = self._move([name], from_parts, schema.numpy_type(tensor.dtype))
             if index < len(invocation.returned):
                 self._renew(tensor, name, Layout.of(tensor))
             else:
@@ -180,11 +198,13 @@ class Recorder(CallMode):
             self._observe(part, node, site)
 
     def _write(self, tensor: Tensor, name: str) -> None:
-        storage, layout = self._storage(tensor), Layout.of(tensor)
+        if tensor.is_conj() or tensor.is_neg():
+            raise NoReferenceError("it writes to a conjugate view")
+        storage, layout = self._typed_as(tensor), Layout.of(tensor)
         if layout.size >= storage.layout.size and layout.is_dense:
             storage.version, storage.layout = name, layout
         else:
-            storage.version = self._move([storage.version, name], partial(_written, storage.layout, layout))
+            storage.version = self._move([storage.version, name], partial(written, storage.layout, layout))
 
     def _reference(self, invocation: Invocation, node: Node, call: Call) -> list[Result]:
         try:
@@ -218,15 +238,6 @@ class Recorder(CallMode):
         return Program(dict(self._inputs), tuple(self._steps), names)
 
 
-def _shifted(layout: Layout, whole: Layout) -> Layout:
-    """The layout within the stretch of memory that `whole` covers."""
-    return replace(layout, offset=max(layout.offset - whole.offset, 0))
-
-
-def _read(whole: Layout, layout: Layout, x: Array) -> Array:
-    return _shifted(layout, whole).read(_shifted(whole, whole).memory(x))
-
-
-def _written(whole: Layout, layout: Layout, old: Array, new: Array) -> Array:
-    own = _shifted(whole, whole)
-    return own.read(_shifted(layout, whole).written(own.memory(old), new))
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    """Tensors of one storage and one form are the same variable."""
+    return Layout.of(tensor), tensor.dtype, tensor.is_conj(), tensor.is_neg()

@@ -30,6 +30,7 @@ from ulpine.targets.pytorch.dispatch import Part
 from ulpine.targets.pytorch.program import Program, Step
 from ulpine.targets.pytorch.recorder import Recorder
 from ulpine.targets.pytorch.repro import Witness, lightened, precision_settings
+from ulpine.targets.pytorch.storages import parts_of
 from ulpine.targets.pytorch.tensors import Frozen, copy_of, frozen, random_streams_kept, thawed
 
 _MOST_SECONDS = 300
@@ -153,13 +154,13 @@ def _compare(program: Program, got: Sequence[Any]) -> Comparisons:
     recorder = Recorder(inputs, prove)
     with recorder:
         outputs = program.function()(*inputs)
-    names = [recorder.value(x) for x in (*outputs, *inputs)]
+    names = [recorder.judged(x) for x in (*outputs, *inputs)]
     variables = dict(zip(names, (*program.outputs, *program.inputs), strict=True))
     subgraph = recorder.subgraph(names)
     if any(node.record and node.record.random for node in subgraph.graph.nodes):
         raise NoReferenceError("its draws are its own")
     bound = MonteCarlo(subgraph, PrecisionMap(Precision()).with_entries(proved), 0, recorder.choices)
-    comparisons = bound.compare(dict(zip(names, map(copy_of, got), strict=True)), any_choice=False)
+    comparisons = bound.compare(dict(zip(names, map(parts_of, map(copy_of, got)), strict=True)), any_choice=False)
     return [replace(comparison, name=variables[comparison.name]) for comparison in comparisons]
 
 

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ulpine.errors import NoReferenceError
 from ulpine.judge.results import Place
+from ulpine.ops.aten.interpreter import storage_of
 from ulpine.ops.aten.schema import Tensor, listed, mapped
 from ulpine.targets.pytorch.compiled import SUBJECT, Delivered, Region, Replay
 from ulpine.targets.pytorch.guard import contained
@@ -122,7 +123,12 @@ class _RegionCall:
             (f"the new value of input {at}", *pair) for at, pair in enumerate(zip(inputs, self._inputs, strict=True))
         ]
         tensors = [(what, real, own) for what, real, own in pairs if isinstance(real, torch.Tensor)]
-        self._replay.judge([Delivered(what, real, copy_of(real), own) for what, real, own in tensors])
+        delivered = [Delivered(what, real, copy_of(real), own) for what, real, own in tensors]
+        self._replay.judge(delivered)
+        given = {storage_of(real) for real in inputs}, {storage_of(own) for own in self._inputs}
+        for one in delivered:
+            if one.got.size and storage_of(one.real) in given[0] and storage_of(one.eager) not in given[1]:
+                self._replay.misdelivered(one, "shares its memory with an input, so that a write to one changes both")
         self._follow_gradients([(real, own) for _, real, own in tensors])
 
     def _follow_gradients(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:

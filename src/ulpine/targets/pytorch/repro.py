@@ -50,6 +50,8 @@ def load(path):
 
 
 def shows_fault(got, shape, places, exact, allowance):
+    if got.is_complex() and not exact.is_complex():
+        got = torch.view_as_real(got.resolve_conj())
     if list(got.shape) != shape:
         print(f"its shape is {{list(got.shape)}}, and should be {{shape}}")
         return True

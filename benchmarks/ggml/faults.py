@@ -4,6 +4,7 @@ import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 from benchmarks.ggml.models import write
 from benchmarks.ggml.planting import planted
@@ -47,7 +48,8 @@ def main(spec):
             path = Path(scratch, f"{architecture}.gguf")
             if not path.exists():
                 write(path, architecture, ["q4_K", "q8_0", "q6_K", "q4_0", "f16"], runtime)
-            with planted(op, name, damage, when):
+            # No switch cures a planted fault, and trying each would take most of the time.
+            with planted(op, name, damage, when), mock.patch.object(Runtime, "remedies", return_value=[]):
                 report = llamas.check([path], [spec], [], 1, Options(repeat=1), None, {})
             faults = [f for f in report.findings if f.verdict == ("undecided" if damage == "crash" else "wrong")]
             is_traced = bool(faults) and all(f.places and (f.places[0].op, f.nodes[0]) == (op, name) for f in faults)

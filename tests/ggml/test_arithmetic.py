@@ -66,3 +66,27 @@ def test_what_a_newer_build_adds_has_no_reference(op, words, sources):
     node = node_of(op, "y", "y", ["x"] * sources, attributes_of(op, params))
     with pytest.raises(NoReferenceError, match=op):
         compute(Call(node, [x] * sources, [x.dtype] * sources))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize(
+    ("sum_of", "block_type", "kinds"),
+    [("codes", np.float32, {""}), ("codes", np.float16, {"", "float16"}), ("values", np.float32, {"int8"})],
+)
+def test_integer_kernels_that_take_the_offset_apart_are_explained(runtime, sum_of, block_type, kinds, tokens, seed):
+    """Q4_0 as d·(Σ code·q·step − 8·sum), with the sum in float16: Vulkan takes it of the codes, CUDA of the values."""
+    rng = np.random.default_rng(seed)
+    case = Case(
+        "", "", step("MUL_MAT", Weights(rng.standard_normal((96, 1024)), "q4_0"), rng.standard_normal((tokens, 1024)))
+    )
+    call, _ = lone_call(subgraph_of(case, "CPU", lambda values, format: quantised(values, format, runtime)), {})
+    scales = call.values[0].view(np.float16).reshape(96, 32, 9)[..., 0].astype(np.float32)
+    codes, x = unpacked(call.values[0]).reshape(96, 32, 32) / scales[..., None] + 8, call.values[1].reshape(-1, 32, 32)
+    steps = np.abs(x).max(2) / 127
+    q = np.rint(x / steps[..., None])
+    sums = (q.sum(2) * steps if sum_of == "codes" else x.sum(2)).astype(np.float16)[:, None].astype(np.float32)
+    blocks = scales * (np.einsum("tbk,nbk->tnb", q, codes) * steps.astype(np.float16)[:, None] - 8 * sums)
+    found = fit(call, blocks.astype(block_type).sum(2, np.float32)[None, None], Precision())
+    assert found.comparison.passes
+    assert kind_of(kernel_of(under(call, found.arithmetic)), call.values[0]) in kinds

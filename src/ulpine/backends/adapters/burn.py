@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shutil
 import subprocess
 import tempfile
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -30,8 +32,8 @@ _PROCESSORS = ("flex", "ndarray")
 
 @dataclass(frozen=True)
 class _Job:
-    model: Path
-    scratch: Path
+    program: Path
+    folder: Path  # with the weights
     inputs: list[str]
     outputs: list[tuple[str, Any, bool]]  # the name, the declared type, and whether it is a scalar
 
@@ -59,20 +61,23 @@ class Burn(Adapter):
         self._workshop.prepare()
 
     def stage(self, graph: Graph, store: WeightStore) -> _Job:
+        """The program is compiled here, outside the worker's time limit: a slow compiler is no hang of Burn's."""
         from ulpine.graph.save import with_typed_outputs
 
         graph = with_typed_outputs(graph)
         outputs = [(port.name, port.dtype, port.shape == ()) for port in graph.outputs]
-        return _Job(store.whole_file_of(graph), store.folder, [port.name for port in graph.inputs], outputs)
+        folder = Path(tempfile.mkdtemp(dir=store.folder))
+        program = self._workshop.program(store.whole_file_of(graph), folder, len(graph.inputs), len(outputs))
+        return _Job(program, folder, [port.name for port in graph.inputs], outputs)
 
     def start(self) -> Identity:
         workshop = self._workshop
         return Identity("burn", workshop.version, workshop.backend, shader=workshop.backend not in _PROCESSORS)
 
     def build(self, model: _Job) -> Built:
-        folder = tempfile.TemporaryDirectory(dir=model.scratch, ignore_cleanup_errors=True)
-        program = self._workshop.program(model.model, Path(folder.name), len(model.inputs), len(model.outputs))
-        return Built(partial(_run, program, folder, model))
+        run = partial(_run, model)
+        weakref.finalize(run, shutil.rmtree, model.folder, ignore_errors=True)
+        return Built(run)
 
     def script(self) -> str:
         raise UnsupportedError("Burn builds a program for each model, so its script needs the model")
@@ -92,12 +97,10 @@ class Burn(Adapter):
         return script_of(functions, [f"return run_project(model_path, feed, {setup!r})"])
 
 
-def _run(
-    program: Path, folder: tempfile.TemporaryDirectory[str], job: _Job, feed: Mapping[str, Value]
-) -> dict[str, Value]:
+def _run(job: _Job, feed: Mapping[str, Value]) -> dict[str, Value]:
     inputs = [feed[name] for name in job.inputs]
     try:
-        results = run_program([str(program)], Path(folder.name), inputs, len(job.outputs))
+        results = run_program([str(job.program)], job.folder, inputs, len(job.outputs))
     except subprocess.CalledProcessError as error:
         failure = CrashError if is_crash(error.returncode) else BackendError
         raise failure(f"Burn's program {ending(error.returncode)}") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,7 @@ _KEPT_PROGRAMS = 64
 _ERROR_LINES = 6
 _EXECUTABLE = ".exe" if os.name == "nt" else ""
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PANIC = re.compile(r"panicked at [^\n]*\n(.*?)(\nstack backtrace|\nnote: |$)", re.DOTALL)
 IMPORTER = """fn main() {
     let arguments: Vec<String> = std::env::args().collect();
     burn_onnx::ModelGen::new().input(&arguments[1]).out_dir(&arguments[2]).run_from_cli();
@@ -146,13 +148,8 @@ class Workshop:
         """Imports the model into `folder`. Its weights are read at run time, so its code alone names the program."""
         ran = subprocess.run([self._importer, model, "."], cwd=folder, capture_output=True, text=True, check=False)
         if ran.returncode:
-            why = (
-                _COLOUR.sub("", ran.stderr)
-                .partition("panicked at")[2]
-                .partition("\n")[2]
-                .partition("note: run with")[0]
-            )
-            raise UnsupportedError(f"Burn cannot import the model: {why.strip() or ran.stderr[-500:]}")
+            panic = _PANIC.search(told := _COLOUR.sub("", ran.stderr))
+            raise UnsupportedError(f"Burn cannot import the model: {panic[1].strip() if panic else told[-500:]}")
         for suffix in (".rs", ".bpk"):
             for made in folder.glob(f"*{suffix}"):
                 made.replace(folder / f"model{suffix}")
@@ -167,7 +164,7 @@ class Workshop:
         return program
 
     def _compile(self, name: str, sources: Mapping[str, str], project: Path, program: Path) -> None:
-        package = f"{name}-{os.getpid()}"  # another worker may be building the same
+        package = f"{name}-{secrets.token_hex(4)}"  # another thread or process may be building the same
         _lay_out(project, manifest(package, self.dependencies(), True), sources)
         shutil.copy(self._ready / "Cargo.lock", project)
         try:

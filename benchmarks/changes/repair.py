@@ -1,9 +1,10 @@
 """`--repair` beside NNCF's `quantize_with_accuracy_control`, on models that 8 bits damage.
 
-    python -m benchmarks.changes.repair [MODEL=COSINE]...
+    python -m benchmarks.changes.repair [MODEL]...
 
-Both get the same samples and the same floor on the lowest cosine, and start from NNCF's own quantised model. The time
-of that quantisation is taken off NNCF's. Times are CPU seconds, with those of the backend's worker.
+Both get the same samples and the same floor on the lowest cosine, and start from NNCF's own quantised model. The floor
+asks for two thirds of the lost cosine back. The time of that quantisation is taken off NNCF's.
+Times are CPU seconds, with those of the backend's worker.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from ulpine.graph.load import load_model
 from ulpine.ops import has_products
 
 SAMPLES = 16
-FLOORS = {"mobilenetv3": 0.9, "efficientnet-b0": 0.9}
+MODELS = ("mobilenetv3", "efficientnet-b0")
 
 
 def cpu_seconds() -> float:
@@ -61,7 +62,7 @@ def products_in_float(model: onnx.ModelProto) -> int:
     return sum(has_products(node) and node.inputs[1] in graph.weights for node in graph.nodes)
 
 
-def race(name: str, floor: float) -> None:
+def race(name: str) -> None:
     original, feeds = onnx.load(model_file(name)), pictures(model_file(name))
     answers = list(map(runner(original), feeds))
     data = nncf.Dataset(list(range(SAMPLES)), feeds.__getitem__)
@@ -74,10 +75,9 @@ def race(name: str, floor: float) -> None:
     start = cpu_seconds()
     quantised = nncf.quantize(original, data, subset_size=SAMPLES)
     quantising = cpu_seconds() - start
-    print(
-        f"{name}: quantised in {quantising:.0f} s, lowest cosine {validate(quantised, range(SAMPLES))[0]:.4f}",
-        flush=True,
-    )
+    damaged = validate(quantised, range(SAMPLES))[0]
+    floor = 1 - (1 - damaged) / 3
+    print(f"{name}: quantised in {quantising:.0f} s, lowest cosine {damaged:.4f}, floor {floor:.4f}", flush=True)
 
     with tempfile.TemporaryDirectory() as folder, closing(open_backend("onnxruntime")) as backend:
         start, target = cpu_seconds(), Path(folder, "repaired.onnx")
@@ -90,7 +90,9 @@ def race(name: str, floor: float) -> None:
         flush=True,
     )
     start = cpu_seconds()
-    controlled = nncf.quantize_with_accuracy_control(original, data, data, validate, 1 - floor, subset_size=SAMPLES)
+    controlled = nncf.quantize_with_accuracy_control(
+        original, data, data, validate, max_drop=1 - floor, subset_size=SAMPLES
+    )
     print(
         f"  NNCF: {cpu_seconds() - start - quantising:.1f} s, {products_in_float(controlled)} products in float, "
         f"lowest cosine {validate(controlled, range(SAMPLES))[0]:.4f}",
@@ -101,9 +103,8 @@ def race(name: str, floor: float) -> None:
 def main() -> None:
     warnings.simplefilter("ignore")
     nncf.set_log_level(logging.INFO)
-    asked = {name: float(floor) for name, floor in (entry.split("=") for entry in sys.argv[1:])}
-    for name, floor in (asked or FLOORS).items():
-        race(name, floor)
+    for name in sys.argv[1:] or MODELS:
+        race(name)
 
 
 if __name__ == "__main__":

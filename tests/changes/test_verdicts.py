@@ -255,3 +255,33 @@ def test_outputs_that_are_no_plain_results_are_compared_too():
 
     assert compared(several("Relu"), several("Relu")).verdict == "sound"
     assert compared(several("Relu"), several("Abs")).findings[0].nodes[0] == "r"
+
+
+def test_a_limit_that_usual_values_do_not_reach_is_tried_without_inputs():
+    original = mlp("a = Add(p, b)\n r = Clip(a, zero, six)", zero=np.float32(0), six=np.float32(6))
+    assert compared(original, mlp()).findings[0].nodes == ["r"]
+
+
+def test_a_zero_point_that_is_off_by_one_is_wrong():
+    codes, scale = quantised(W)
+    changed = mlp(first="q = DequantizeLinear(c, t, z)\n p = MatMul(x, q)", c=codes, t=scale, z=np.int8(1))
+    assert compared(mlp(), changed).verdict == "wrong"
+
+
+def test_a_constant_that_became_infinite_is_an_overflow():
+    header = "g (float[2,32] x) => (float[2,32] y) {"
+    changed = model(header + "h = Cast<to=10>(x)\n k = Div(h, c)\n y = Cast<to=1>(k) }", c=np.float16(np.inf))
+    first = compared(model(header + "y = Div(x, c) }", c=np.float32(1e5)), changed).findings[0]
+    assert (first.verdict, first.nodes[0]) == ("model-fault", "k")
+
+
+def test_weights_that_are_quantised_inside_a_loop_are_imprecise():
+    def looping(product, **more):
+        body = f"k2 = Identity(k)\n {product}\n o = Tanh(p)"
+        loop = f"y = Loop(n, c, x)<body=b (int64 i, bool k, float[2,32] s) => (bool k2, float[2,32] o) {{ {body} }}>"
+        return model(f"g (float[2,32] x) => (float[2,32] y) {{ {loop} }}", n=np.int64(3), c=np.True_, **more)
+
+    (codes, scale), original = quantised(W), looping("p = MatMul(s, w)", w=W)
+    for factor, verdict in ((1, "imprecise"), (1.5, "wrong")):
+        changed = looping("w = DequantizeLinear(q, t)\n p = MatMul(s, w)", q=codes, t=scale * np.float32(factor))
+        assert compared(original, changed).verdict == verdict

@@ -10,16 +10,20 @@ from typing import TypeGuard
 
 import numpy as np
 
-from ulpine.changes.ideal import Side
-from ulpine.changes.weights import Doubt
+from ulpine.changes.ideal import Side, dequantises_inside, ideal_step
+from ulpine.changes.weights import Doubt, uniform
 from ulpine.errors import NoReferenceError
+from ulpine.graph.evaluate import Typed
 from ulpine.judge.bounds.montecarlo import MonteCarlo
 from ulpine.judge.bounds.screen import scale_of, within_noise
 from ulpine.judge.comparison import Comparison
 from ulpine.judge.precision.arithmetic import Precision, PrecisionMap, is_float_tensor
 from ulpine.numerics.compare import distance, finite_part, pooled, worst
 from ulpine.numerics.formats import FLOAT32, Array, format_of
+from ulpine.ops.mistakes import with_operand
 from ulpine.ops.node import Node
+from ulpine.ops.record import Call
+from ulpine.ops.traits import Trait, has
 
 # The mean deviation between two right runs of a sum or a fitted function, in roundings, as in the judge's screen.
 _ROUNDINGS = 32
@@ -45,11 +49,26 @@ class Region:
         value: Array = self.side.values[self.name][0]
         return value
 
+    @property
+    def is_doubtful(self) -> bool:
+        return bool(self.doubts) or self._has_bodies
+
+    @property
+    def _has_bodies(self) -> bool:
+        return any(map(dequantises_inside, self.nodes))
+
     def doubted(self, index: int) -> Array | float:
         """The squared deviation under one draw of all doubts."""
         rng, values = np.random.default_rng(index), self.side.values
         drawn = {name: values[name][0] + doubt(rng) for name, doubt in self.doubts.items()}
-        moved = self.side.rerun(self.nodes, self.name, drawn) if drawn else None
+
+        def step(call: Call) -> list[Typed]:
+            """Weights inside a body are not restored."""
+            if has(call.node, Trait.DEQUANTISES) and not is_float_tensor(codes := call.tensor(0)):
+                call = with_operand(call, 0, codes.astype(np.float32) + uniform(np.asarray(0.5), codes.shape)(rng))
+            return ideal_step(call)
+
+        moved = self.side.rerun(self.nodes, self.name, drawn, step if self._has_bodies else ideal_step)
         return np.square(finite_part(distance(moved, self.value))).ravel() if _is_like(moved, self.value) else 0.0
 
     @cached_property
@@ -100,7 +119,7 @@ def comparisons(got: Array, exact: Array, regions: Sequence[Region]) -> Iterator
     is_numeric = is_float_tensor(exact) and is_float_tensor(got)
     floor = _limit(exact) * scale_of(exact) if is_numeric else np.zeros(exact.shape)
     spread, squares = floor, np.zeros(exact.size)
-    doubting = [region for region in regions if region.doubts]
+    doubting = [region for region in regions if region.is_doubtful]
     for count in range(1, _ALL + 1) if doubting else ():
         squares = squares + sum(region.doubted(count) for region in doubting)
         if count in (_FIRST, _ALL):

@@ -95,6 +95,8 @@ class Course:
         first = self._examine(order[0].read(), blank)
         ranges = Ranges(self._models.changed, first.examination.pairing, self._backend)
         others = [self._told(self._examine(feeds, blank)) for feeds in screening.further(ranges)]
+        if request.samples[0].is_made and not first.examination.lossy:  # a narrow type would only overflow
+            others += [self._told(self._examine(feeds, blank)) for feeds in screening.louder(request.samples[0])]
         usable = [seen.read for seen in order if seen.result.error is not None]
         # A repaired model keeps its branches.
         is_unfolded = request.write and first.teller.graph is not self._models.changed

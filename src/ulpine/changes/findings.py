@@ -13,7 +13,7 @@ from ulpine.backends.protocol import Backend
 from ulpine.changes.causes import differences
 from ulpine.changes.emulation import Overflow
 from ulpine.changes.examination import Examination
-from ulpine.changes.ideal import Side, is_conversion
+from ulpine.changes.ideal import Side, is_conversion, is_narrow
 from ulpine.changes.layers import FLOAT_KINDS, Layer
 from ulpine.changes.locating import Change
 from ulpine.changes.repro import write_change, write_overflow
@@ -90,6 +90,8 @@ class Teller:
         evidence += map(words, extent_of([comparison] if comparison else []))
         evidence.append("Both were computed from the same tensors, with no quantiser or narrow type to round them.")
         finding = replace(finding, cause=found[0].words if found else pattern, evidence=tuple(evidence))
+        if any(_is_infinite(changed, name) for node in change.nodes for name in node.reads):
+            finding = replace(finding, verdict="model-fault", kind="overflow")
         if comparison is None:
             return finding
         finding = replace(finding, maps=_maps(changed, comparison))
@@ -188,6 +190,12 @@ def _likeliest(side: Side, nodes: Sequence[Node]) -> list[Node]:
     return sorted(
         nodes, key=lambda node: (side.static.issuperset(node.writes), is_conversion(node), not has_products(node))
     )
+
+
+def _is_infinite(side: Side, name: str) -> bool:
+    """Whether it is a constant that overflowed as it was narrowed."""
+    value, dtype = side.values.get(name, (None, None))
+    return name in side.static and is_narrow(dtype) and bool(np.isposinf(value).any())
 
 
 def _draws(side: Side, node: Node) -> bool:

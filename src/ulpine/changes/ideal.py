@@ -17,13 +17,14 @@ from ulpine.graph.evaluate import Step, Typed, call_of, exact_step, typed
 from ulpine.graph.model import Graph, Port
 from ulpine.judge.comparison import Tensors
 from ulpine.judge.precision.arithmetic import is_float_tensor
+from ulpine.numerics.compare import finite_part
 from ulpine.numerics.formats import FLOAT16, Array, DType, converted, format_of, is_float
 from ulpine.ops.arguments import declared, type_attr
 from ulpine.ops.cast import limits
 from ulpine.ops.node import Node
 from ulpine.ops.quantize import laid_out, real
 from ulpine.ops.record import Call, Record, Result, Value
-from ulpine.ops.traits import Trait, has
+from ulpine.ops.traits import Trait, has, with_bodies
 
 # Runs a node that has no reference. Raises `BackendError`.
 Replay: TypeAlias = Callable[[Subgraph], Tensors]
@@ -43,6 +44,10 @@ def is_conversion(node: Node) -> bool:
 
 def computes(node: Node) -> bool:
     return not is_conversion(node) and not has(node, Trait.MOVES)
+
+
+def dequantises_inside(node: Node) -> bool:
+    return node.has_bodies and any(has(inner, Trait.DEQUANTISES) for inner in with_bodies(node))
 
 
 def held(value: Value, dtype: DType | None) -> Value:
@@ -134,11 +139,11 @@ class Side:
                 return {name: typed(value) for name, value in outputs.items()}
         return {name: result for name, result in zip(node.outputs, results, strict=False) if name}
 
-    def rerun(self, nodes: Iterable[Node], name: str, changed: Mapping[str, Value]) -> Value:
+    def rerun(self, nodes: Iterable[Node], name: str, changed: Mapping[str, Value], step: Step = ideal_step) -> Value:
         """That tensor when these nodes run on other values; None if they cannot."""
         scope = ChainMap({key: (value, self.values[key][1]) for key, value in changed.items()}, self.values)
         for node in nodes:
-            if not (results := self.compute(node, scope)):
+            if not (results := self.compute(node, scope, step)):
                 self.refusals.pop(node, None)
                 return None
             scope.update((key, result) for key, result in results.items() if key not in changed)
@@ -224,6 +229,6 @@ class Side:
 def _half_ulp(value: Array) -> Array:
     format = format_of(value.dtype)
     least = _LEAST_FLOAT16 if format is FLOAT16 else format.tiny * format.u
-    half = np.asarray(np.abs(converted(value, np.float32)))
+    half = np.asarray(finite_part(np.abs(converted(value, np.float32))))
     half *= format.u
     return np.asarray(np.maximum(half, least, out=half))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulpine.changes.ideal import Side, computes
+from ulpine.changes.ideal import Side, computes, dequantises_inside
 from ulpine.changes.pairing import Pairing
 from ulpine.judge.precision.arithmetic import is_float_tensor
 from ulpine.numerics.formats import DType, format_of, is_float
@@ -104,6 +104,8 @@ def _losses(pairing: Pairing) -> dict[str, str]:
             continue
         if node and has(node, Trait.QUANTISES) and not is_float(dtype):
             losses |= {} if pair and pair.is_twin else {name: _kind(dtype)}
+        elif node and dequantises_inside(node) and not (pair and pair.is_twin):
+            losses[name] = "int8"
         elif pair and pair.grid:
             losses[name] = pair.grid
         elif node and (rounded := changed.rounding_of(name, value)) and rounded.codes is not None:

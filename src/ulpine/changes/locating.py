@@ -121,7 +121,7 @@ def _short(pairing: Pairing, astray: set[Node]) -> set[Node]:
         node = pairing.changed.graph.producers.get(name)
         if node and node not in found and not (name in pairing.pairs and pairing.pairs[name].is_twin):
             found.add(node)
-            pending += () if computes(node) else node.inputs[:1]
+            pending += () if computes(node) or node.op == "Identity" else node.inputs[:1]
     return found
 
 

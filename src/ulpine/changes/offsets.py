@@ -23,7 +23,7 @@ _LEFT_OVER = 0.05  # of the difference, once each channel's mean is taken off
 _ALIGNED, _BY_CHANCE = 0.5, 3
 
 
-def corrected(mine: Region, theirs: Region, got: Array, exact: Array) -> float | None:
+def corrected(mine: Region, theirs: Region, got: Array, exact: Array, paired: Collection[str]) -> float | None:
     """The sensitivity if the two differ by one offset in each channel, of the size of that layer's quantisation."""
     side, nodes = mine.side, _layer(mine.side, mine.name)
     steps = {
@@ -43,6 +43,12 @@ def corrected(mine: Region, theirs: Region, got: Array, exact: Array) -> float |
     for axis in dict.fromkeys((1, got.ndim - 1)):
         others = tuple(index for index in range(got.ndim) if index != axis)
         offsets = gap.mean(others, keepdims=True)
+        new = (name for node in mine.nodes for name in node.reads if name in side.static and name not in paired)
+        if (
+            not any(np.size(side.values[name][0]) == offsets.size for name in new)
+            or np.ptp(offsets) < abs(offsets.mean()) / 2
+        ):
+            continue  # no bias has changed, or all channels have moved alike
         if np.linalg.norm(gap - offsets) > _LEFT_OVER * np.linalg.norm(gap) or _is_along_a_bias(
             offsets.ravel(), theirs
         ):

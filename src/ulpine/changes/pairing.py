@@ -273,7 +273,7 @@ class Pairing:
                     self.unproved.add(name)
                     return
                 break
-        if is_float_tensor(theirs) and (found := corrected(*regions, mine, theirs)) is not None:
+        if is_float_tensor(theirs) and (found := corrected(*regions, mine, theirs, self.pairs)) is not None:
             return self._pair(name, Pair(partner, found))
         self.refuted[name] = partner
 

@@ -30,7 +30,7 @@ from ulpine.numerics.formats import FLOAT16
 
 # Writes the repaired model, and gives its path.
 Writer: TypeAlias = Callable[[Graph], str]
-_RANKED_ON = 4  # samples, for a repair
+_RANKED_ON = 2  # samples, for a repair
 
 
 class Remedies:

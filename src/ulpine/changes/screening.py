@@ -14,6 +14,7 @@ from ulpine.errors import BackendError, UsageError
 from ulpine.explain.agreement import measure
 from ulpine.explain.effect import short_name
 from ulpine.explain.generation import generate_both
+from ulpine.graph.acceptance import Candidate
 from ulpine.graph.branches import Turn
 from ulpine.graph.data.generating import Side
 from ulpine.graph.inputs import Made
@@ -22,9 +23,11 @@ from ulpine.graph.trials.branches import branch_trials, untaken, words_for
 from ulpine.graph.trials.sizes import size_trials
 from ulpine.graph.trials.trial import Gap, Trial
 from ulpine.judge.options import Progress
+from ulpine.judge.precision.arithmetic import is_float_tensor, is_small_whole
 from ulpine.judge.results import Finding, Generation, SampleResult
 
 REFERENCE = "the original"
+_LOUDER = 16
 _MOST_EXAMINED = 4  # samples, for each reason
 
 
@@ -112,6 +115,18 @@ class Screening:
                 self._see(partial(read, f"made inputs {index + 1}", models.seed + index))
             for trials in list(size_trials(models.made(sample), thorough=False))[:2]:  # awkward sizes, and the smallest
                 self._try(trials)
+
+    def louder(self, sample: Sample) -> Iterator[Feeds]:
+        """Made inputs of a size that reaches the limits of a Clip. Flags and masks stay as they are."""
+        made = self._models.made(sample)
+        scaled = {
+            n: x * x.dtype.type(_LOUDER) for n, x in made.feed.items() if is_float_tensor(x) and not is_small_whole(x)
+        }
+        read = partial(
+            self._models.feeds, f"values {_LOUDER} times as large", Candidate(made.graph, {**made.feed, **scaled})
+        )
+        if scaled and self._see(read, is_optional=True):
+            yield read()
 
     def _try_branches(self, main: Made) -> None:
         given_up: set[Turn] = set()

@@ -11,6 +11,7 @@ import numpy as np
 from ulpine.changes.ideal import Rounded
 from ulpine.changes.original import Original
 from ulpine.judge.precision.arithmetic import is_small_whole
+from ulpine.numerics.compare import finite_part
 from ulpine.numerics.formats import FLOAT32, Array, converted
 
 # Draws how far a tensor may be from what it stands for.
@@ -47,6 +48,8 @@ def restored(value: Array, rounded: Rounded, original: Original) -> Restored:
     value = converted(value, np.float32)
     found = _whole(value, rounded, original) or _by_parts(value, rounded, original)
     if found is None:
+        if any(_is_shifted(value, rounded, weight) for _, weight in _nearest(value, original)):
+            return Restored(value, None, None)
         return Restored(value, None, uniform(rounded.half_step, value.shape))
     if value.size < _FEW and not (is_small_whole(value) and rounded.codes is None):
         return Restored(found.value, found.source, uniform(2 * rounded.half_step, value.shape), found.sources)
@@ -54,7 +57,7 @@ def restored(value: Array, rounded: Rounded, original: Original) -> Restored:
 
 
 def _whole(value: Array, rounded: Rounded, original: Original) -> Restored | None:
-    half = rounded.half_step + _SLACK * np.abs(value)
+    half = rounded.half_step + _SLACK * finite_part(np.abs(value))
     nearest = list(_nearest(value, original))
     for name, weight in nearest:
         if np.all((np.abs(value - weight) <= half) | (value == weight)):
@@ -144,6 +147,12 @@ def _multiple(value: Array, half: Array, weight: Array, axis: int) -> tuple[Arra
 def _at_ends(codes: Array) -> Array:
     codes = codes if codes.dtype.kind in "iu" else codes.astype(np.float32)
     return np.asarray((codes == codes.min()) | (codes == codes.max()))
+
+
+def _is_shifted(value: Array, rounded: Rounded, weight: Array) -> bool:
+    """Whether it is a rounding of the weight, but for one offset. No rounding does that, so it gets no doubt."""
+    errors = np.nan_to_num((value - weight) / rounded.half_step)
+    return value.size >= _FEW and bool(errors.std() <= _OPTIMISED_RMS < abs(errors.mean()))
 
 
 def _is_optimised(value: Array, rounded: Rounded, weight: Array) -> bool:

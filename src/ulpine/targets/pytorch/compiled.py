@@ -39,6 +39,8 @@ from ulpine.targets.pytorch.storages import parts_of
 from ulpine.targets.pytorch.watch import Watch
 
 SUBJECT = "a compiled region"
+_FEW = 8  # nodes
+_TOO_WIDE = "rounding alone moves its results as far as a fault would; audit it in float32, or compile smaller parts"
 _DRAWS = (
     "compiled code draws its own random numbers at {op}; "
     "to judge what follows, set torch._inductor.config.fallback_random = True"
@@ -78,7 +80,7 @@ class Replay:
     def __init__(self, region: Region, watch: Watch, inputs: Sequence[Tensor]) -> None:
         self._region, self._watch, self._journal = region, watch, watch.journal
         self._proved: dict[Node, Precision] = {}
-        self._entered: set[Node] = set()
+        self._covered: set[Node] = set()
         self.nonfinite = NonFinite(watch.journal)
         self.recorder = Recorder(inputs, self._observe)
 
@@ -110,7 +112,7 @@ class Replay:
         comparisons = self._compare(subgraph, {name: parts_of(one.got) for name, one in by_name.items()})
         behind = {c.name: self._computing(subgraph, [c.name]) for c in comparisons}
         wrong = [c for c in comparisons if not c.passes and not self._is_unknowable(subgraph, c, behind[c.name])]
-        for comparison in (c for c in comparisons if c.passes):
+        for comparison in sorted((c for c in comparisons if c.passes), key=lambda c: c.sensitivity()[0]):
             self._passed(comparison, behind[comparison.name])
             if casts := skipped_roundings(subgraph, comparison, behind[comparison.name], self.recorder.sites):
                 self._skipped(casts, by_name[comparison.name].what)
@@ -159,15 +161,18 @@ class Replay:
         return bool(reasons)
 
     def _passed(self, comparison: Comparison, nodes: Sequence[Node]) -> None:
-        """A tensor that rounding alone decides is told of, as a cancelling sum is."""
-        check = NodeCheck.of([comparison])
-        if check.sensitivity > TOO_WIDE:
+        """A bound as wide as the signal proves nothing. If sharper tests have covered all but a few of its nodes, it is
+        that of a sum that cancels; otherwise it has grown by being carried."""
+        check, fresh = NodeCheck.of([comparison]), [node for node in nodes if node not in self._covered]
+        self._covered.update(fresh)
+        if check.sensitivity > TOO_WIDE and len(fresh) <= _FEW:
             check = replace(check, sensitivity=0, ill_conditioned=comparison.exact.size)
-        for node in nodes:
-            if node not in self._entered:
-                self._journal.passed(self._place(node), check, self._proved.get(node, Precision()).kinds)
-                check = replace(check, ill_conditioned=0)
-        self._entered.update(nodes)
+        elif check.sensitivity >= 1:
+            self._journal.unjudged(list(map(self._place, fresh)), _TOO_WIDE, SUBJECT)
+            return
+        for node in fresh:
+            self._journal.passed(self._place(node), check, self._proved.get(node, Precision()).kinds)
+            check = replace(check, ill_conditioned=0)
 
     def _skipped(self, casts: Sequence[Node], what: str) -> None:
         kind, places = "skipped-rounding", tuple(map(self._place, casts))

@@ -41,6 +41,9 @@ class Sites:
         if node is not None and not torch.is_grad_enabled():
             return self.of_gradient(node)
         frames = list(_frames())
+        # Autograd is on in a backward pass that builds a graph, and where a checkpoint runs its forward calls again.
+        if node is not None and all(frame.f_globals.get("__name__") != "torch.utils.checkpoint" for frame in frames):
+            return self.noted(self.of_gradient(node))
         lines = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
         modules = [frame.f_locals["self"] for frame in frames if frame.f_code is torch.nn.Module._call_impl.__code__]
         return self.noted(Site(_users_line(lines), self._path(modules) if modules else ""))

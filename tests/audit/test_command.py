@@ -51,6 +51,16 @@ def test_a_crash_leaves_the_findings_so_far(audit):
     assert (code, [finding["verdict"] for finding in result["findings"]]) == (1, ["model-fault", "undecided"])
 
 
+def test_the_script_is_the_main_module_until_the_process_ends(audit):
+    script = """
+import atexit, os, pickle
+class Net: pass
+atexit.register(lambda: print(os.path.isabs(__file__), bool(pickle.dumps(Net()))))
+"""
+    code, result, output = audit(script, "train.py")
+    assert (code, output, result["findings"][0]["cause"]) == (3, "True True\n", "the program did not import PyTorch")
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [(["none.py"], "no script"), (["-m", "no.such"], "no module"), (["train.py", "--steps", "3:3"], "names no steps")],

@@ -121,6 +121,11 @@ def test_one_wrong_element_of_a_large_tensor_shows(faulty):
         assert "at [999, 598]" in audited(x.neg).findings[0].cause
 
 
+def test_a_result_of_a_narrower_type_is_no_pass(faulty):
+    with faulty(aten.sin.default, lambda op, x: op(x).bfloat16()):
+        assert audited(torch.randn(20).sin).exit_code == 1
+
+
 def test_a_fault_that_does_not_recur_is_wrong_all_the_same(faulty):
     factors = iter([1.5])
     with faulty(aten.sin.default, lambda op, x: op(x) * next(factors, 1)):

@@ -9,7 +9,7 @@ import ulpine
 def findings(work):
     x = torch.tensor([[-1.0, 0.0, 2.0], [3.0, 90.0, 5.0]], requires_grad=True)
     with ulpine.audit() as audit:
-        work(x)
+        results = work(x)  # noqa: F841 (they outlive the audit)
     return audit.report.findings
 
 
@@ -20,6 +20,9 @@ def findings(work):
         (lambda x: x.exp().mean().item(), "aten.exp", "overflows float32"),
         (lambda x: x.abs().sqrt().sum().backward(), "aten.div", "reaches a gradient"),
         (lambda x: x.masked_fill(x > -5, -math.inf).softmax(1).argmax(), "aten._softmax", "reaches a result"),
+        (lambda x: (x.detach().half() * -1000).sum(1), "aten.mul", "overflows float16"),
+        (lambda x: [row.tolist() for row in x.detach().sqrt()], "aten.sqrt", "reaches a result"),
+        (lambda x: ((y := x.sqrt())[1].sum(), y.isnan(), y), "aten.sqrt", "reaches a result"),
         (lambda x: (x * 1e25).norm().backward(), "aten.linalg_vector_norm", "reaches the loss"),
         (lambda x: (x * torch.tensor([1, math.nan, 1])).sum().backward(), "aten.mul", "already holds NaN"),
     ],
@@ -36,7 +39,9 @@ def test_the_first_is_the_models_fault(work, op, words):
         lambda x: x.masked_fill(x < 0, -math.inf).softmax(1).square().sum().backward(),
         lambda x: (x + (x > 0).float().log()).log_softmax(1),
         lambda x: torch.where((y := x.detach().log()).isfinite(), y, 0),
-        lambda x: x.detach().sqrt()[1],
+        lambda x: x.detach().sqrt()[1].clone(),
+        lambda x: (x.detach().sqrt() > 1).sum(),
+        lambda x: (1 / x.detach()).argmin(),
         lambda x: x.detach().exp().clamp(max=10),
     ],
 )

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from importlib.abc import MetaPathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ulpine.errors import UsageError
@@ -83,7 +84,6 @@ class _Run:
         self._save(is_final=True)
         (self._folder / "complete").touch()
         if not self._request["keep_running"]:
-            (self._folder / "ended").touch()
             raise _LastStep
 
     def finish(self) -> None:
@@ -99,13 +99,18 @@ def main() -> None:
     sys.argv[:2] = [program]
     sys.path.insert(0, str(Path.cwd() if request["is_module"] else Path(program).resolve().parent))
     sys.meta_path.insert(0, _AfterImport("torch", run.start))
+    # As Python does it: `runpy`'s public functions would take the module away before the program's exit handlers run.
+    module = sys.modules["__main__"] = ModuleType("__main__")
     try:
         if not request["is_module"]:
-            runpy.run_path(program, run_name="__main__")
+            vars(module).update(__file__=(path := str(Path(program).absolute())), __cached__=None)
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
         elif _is_module(program):
-            runpy.run_module(program, run_name="__main__", alter_sys=True)
+            runpy._run_module_as_main(program)  # type: ignore[attr-defined]
         else:
             run.refuse(f"There is no module {program}.")
+    except _LastStep:
+        Path(request["folder"], "ended").touch()
     except Exception as error:  # shown as Python shows it, without the frames that started the program
         trace = error.__traceback__
         while trace and trace.tb_frame.f_globals.get("__spec__") in (__spec__, runpy.__spec__):

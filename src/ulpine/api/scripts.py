@@ -33,7 +33,7 @@ def audit_script(
     stdout: int | None = None,
 ) -> Report:
     """`stdout` is the descriptor that takes the program's output, if not this process's own."""
-    if not is_module and not Path(program).exists():
+    if not is_module and not Path(program).is_file():
         raise UsageError(f"There is no script {program}; to run a module, give -m MODULE.")
     if "torch" not in sys.modules and find_spec("torch") is None:
         raise UsageError("An audit needs PyTorch; install Ulpine in the environment that runs your program.")

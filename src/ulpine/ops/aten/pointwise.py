@@ -10,7 +10,7 @@ import numpy as np
 
 from ulpine.numerics.formats import Array
 from ulpine.numerics.rounding import Rounding
-from ulpine.ops.aten.rule import literal, number, open_choice, pointwise, rule
+from ulpine.ops.aten.rule import literal, number, open_choice, pointwise, rule, wide
 from ulpine.ops.curves import power_share
 from ulpine.ops.term import DIVISION, Bound, Term, both, underflow
 
@@ -182,6 +182,8 @@ def clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
 
 @rule("where", "promoted", slice(1, 3))
 def where(condition: Term, a: Term, b: Term) -> Term:
+    a, b = wide(a), wide(b)
+
     def carry(in_doubt: Array | None, of_a: Array | None, of_b: Array | None) -> Array:
         error = np.where(condition.value, both(of_a), both(of_b))
         return (

@@ -56,7 +56,7 @@ def promoted(x: Term | complex, source: Any, dtype: Any, *, exactly: bool) -> Te
     target = numpy_type(dtype)
     if not is_real(dtype):
         term = x if isinstance(x, Term) else Term(np.asarray(x))
-        return term if exactly and term.value.dtype != bool else as_type(term, source or torch.int64, dtype)
+        return as_type(term, source or torch.int64, dtype)
     if isinstance(x, Term) and source == dtype:
         return wide(x)
     if exactly:

@@ -50,21 +50,26 @@ def reference(invocation: Invocation, call: Call) -> list[Result]:
         _require_complex_rule(invocation)
     try:
         with torch._C._DisableAutocast(), torch.no_grad():
-            terms = _terms(interpreter, invocation, call)
+            outputs = _outputs(interpreter, invocation, call)
     except (NoReferenceError, MemoryError):
         raise
     except Exception as error:  # a decomposition refuses its operands with whatever exception it likes
         raise NoReferenceError(f"its reference fails: {type(error).__name__}: {error}".splitlines()[0]) from error
-    if all(term is None for term in terms):
+    if all(y is None for y in outputs):
         raise NoReferenceError("it has no result that is specified")
     rule = rule_of(invocation.op)
     is_plain = not interpreter.is_compound and (rule is None or rule.typing in ("promoted", "float"))
     formula = _Formula(call, interpreter.is_compound, is_plain, invocation.has_products)
-    dtypes = map(schema.numpy_type, invocation.dtypes)
-    return [formula.result(index, *pair) for index, pair in enumerate(zip(terms, dtypes, strict=True))]
+    results = []
+    for index, (y, dtype) in enumerate(zip(outputs, invocation.dtypes, strict=True)):
+        # The type that promotion gives is certain. Those of other results vary with the kernel, and are taken from it.
+        due = y.dtype if is_plain and rule and y.dtype.is_floating_point and dtype.is_floating_point else dtype
+        term = None if y is None else unrounded(as_type(interpreter.term(y), y.dtype, due), due)
+        results.append(formula.result(index, term, schema.numpy_type(due)))
+    return results
 
 
-def _terms(interpreter: Interpreter, invocation: Invocation, call: Call) -> list[Term | None]:
+def _outputs(interpreter: Interpreter, invocation: Invocation, call: Call) -> list[Any]:
     op, defaults = invocation.op, schema.defaults_of(invocation.op)
     if schema.base_name(op).startswith("as_strided"):
         _require_plain_layouts(invocation)
@@ -79,11 +84,7 @@ def _terms(interpreter: Interpreter, invocation: Invocation, call: Call) -> list
         arguments["device"] = torch.device("cpu")
     own = REGISTERED.get(schema.name_of(op))
     results = results_of(op, interpreter.follow(own, op, arguments) if own else interpreter.apply(op, arguments))
-    results = results[: _SCRATCH.get(schema.base_name(op))]
-    return [
-        None if x is None else unrounded(as_type(interpreter.term(x), x.dtype, dtype), dtype)
-        for x, dtype in zip(invocation.outputs(results, operands), invocation.dtypes, strict=True)
-    ]
+    return invocation.outputs(results[: _SCRATCH.get(schema.base_name(op))], operands)
 
 
 def _require_complex_rule(invocation: Invocation) -> None:

@@ -7,7 +7,9 @@ around a float64 run of those calls.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -53,6 +55,11 @@ class Region:
     graph: Any  # as Dynamo traced it, before the compiler changed it
     compiler: Compiler
 
+    def held(self) -> dict[str, Tensor]:
+        """The tensors that the graph reads from its module, as it does an optimiser's state."""
+        names = (node.target for node in self.graph.nodes if node.op == "get_attr")
+        return {name: x for name in names if isinstance(x := attrgetter(name)(self.module), torch.Tensor)}
+
 
 @dataclass(frozen=True)
 class Delivered:
@@ -65,9 +72,12 @@ class Delivered:
 
 
 class _Tracer(torch.fx.Interpreter):  # type: ignore[misc]
-    def __init__(self, region: Region, recorder: Recorder) -> None:
+    def __init__(self, region: Region, recorder: Recorder, held: Mapping[str, Tensor]) -> None:
         super().__init__(region.module, graph=region.graph)
-        self._recorder, self.extra_traceback = recorder, False
+        self._recorder, self._held, self.extra_traceback = recorder, held, False
+
+    def get_attr(self, target: str, *rest: Any) -> Any:
+        return self._held[target] if target in self._held else super().get_attr(target, *rest)
 
     def run_node(self, node: Any) -> Any:
         self._recorder.site = traced_site(node.meta)
@@ -84,9 +94,9 @@ class Replay:
         self.nonfinite = NonFinite(watch.journal)
         self.recorder = Recorder(inputs, self._observe)
 
-    def forward(self, args: Sequence[Any]) -> list[Any]:
-        with self.recorder:
-            return schema.listed(_Tracer(self._region, self.recorder).run(*args, enable_io_processing=False))
+    def forward(self, args: Sequence[Any], held: Mapping[str, Tensor]) -> list[Any]:
+        with _own_saved_tensors(), self.recorder:
+            return schema.listed(_Tracer(self._region, self.recorder, held).run(*args, enable_io_processing=False))
 
     def backward(self, outputs: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
         self.recorder.site = Site(is_gradient=True)
@@ -212,6 +222,12 @@ class Replay:
         evidence = (*finding.evidence, *reduced.evidence)
         finding = replace(finding, places=places, evidence=evidence, workaround=reduced.workaround)
         return with_script(finding, reduced.witness, self._journal)
+
+
+def _own_saved_tensors() -> Any:
+    """The program's hooks, such as a checkpoint's, must not see what the eager run saves."""
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x) if has_hooks else nullcontext()
 
 
 def _may_lose_bits(node: Node, result: Tensor) -> bool:

@@ -57,7 +57,13 @@ class CallMode(TorchDispatchMode):  # type: ignore[misc]
         if _is_composite(op) and not any(x.is_nested for x in tensors_in(args)):  # as under `inference_mode`
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
-        return self.handle(op, args, kwargs)
+        if not (op._schema.is_mutable and schema.base_name(op).startswith("_foreach_")):
+            return self.handle(op, args, kwargs)
+        # These leave it to the calls inside them to count a tensor's versions, which no call does below a mode.
+        versions = [(x, x._version) for x in args[0] if not x.is_inference()]
+        returned = self.handle(op, args, kwargs)
+        torch.autograd.graph.increment_version([x for x, version in versions if x._version == version])
+        return returned
 
     def handle(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         raise NotImplementedError

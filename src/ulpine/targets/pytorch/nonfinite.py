@@ -1,7 +1,7 @@
 """Following NaN and infinity from the call that made them to the loss, a gradient or a result.
 
-A result is a tensor that no later call computes with. A NaN that a later call takes away, as `where` does, is no fault,
-and neither is a −inf mask.
+A result is a tensor that is read out as a number, that no later call reads, or that outlives the audit without having
+been computed with. A NaN that a later call takes away, as `where` does, is no fault, and neither is a −inf mask.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -54,13 +54,22 @@ class Origin:
 class _Mark:
     origin: Origin
     storage: Any  # a weak reference, which keeps its address from being reused
-    is_settled: bool  # some later call has computed with it, or it is harmless as a result
+    # Looking is what comparisons and slices do. A tensor that was used has passed its values on, or lost them.
+    state: Literal["unread", "looked at", "used"]
 
 
 def _kinds(values: Iterable[Array]) -> set[str]:
     """Which of NaN, inf and -inf occur."""
     special = [x[~finite] for x in values if is_float(x.dtype) and not (finite := np.isfinite(x)).all()]
     return {str(value) for x in special for value in np.unique(x.astype(np.float64))}
+
+
+def _is_mask(x: Array, origin: Origin) -> bool:
+    """Whether the tensor has −inf among finite values, from the logarithm of zero or from a mask that overflowed."""
+    if origin.target is None or _kinds([x]) != {"-inf"} or not np.isfinite(x).any():
+        return False
+    lowest = (y.min(initial=0) <= -format_of(y.dtype).largest / 4 for y in origin.target.operands if is_float(y.dtype))
+    return "log" in origin.target.node.op or any(lowest)
 
 
 class NonFinite:
@@ -79,18 +88,26 @@ class NonFinite:
         unread = (*schema.outs_of(invocation.op), *["self"] * (name in _OVERWRITE or name.endswith("_like")))
         read = [slot.index for slot in invocation.slots if slot.name not in unread]
         marks = {at: mark for at in read if (mark := self._marks.get(storage_of(operands[at])))}
-        origins = [mark.origin for at, mark in marks.items() if _kinds([target.operands[at]])]
-        # `isfinite` is made of `abs` and comparisons, and takes nothing away.
-        for mark in marks.values() if name != "abs" and any(is_float(y.dtype) for y in target.got) else ():
-            mark.is_settled = True
+        special = {at: kinds for at in marks if (kinds := _kinds([target.operands[at]]))}
+        origins = [marks[at].origin for at in special]
+        # `isfinite` is made of `abs` and comparisons. An index that a NaN has decided is as bad as the NaN.
+        computes = name not in ("abs", "nansum", "nanmedian") and any(is_float(y.dtype) for y in target.got)
+        picks = not computes and any(y.dtype.kind in "iu" for y in target.got)
+        for at, mark in marks.items():
+            if computes and at in special:
+                mark.state = "used"
+            elif mark.state == "unread" and not (picks and "nan" in special.get(at, ())):
+                mark.state = "looked at"
         for overflow in origins if name == _UNSCALES else ():
             overflow.is_excused |= overflow.is_gradient
             self._journal.notes["Gradients overflowed under loss scaling, which then skips the step."] = None
         for index, (output, kinds) in enumerate(zip(outputs, made, strict=True)):
             if kinds and (origin := self._origin(target, read, origins, kinds, Origin(place, None, is_gradient))):
-                self._mark(output, origin, is_settled=bool(index) or name == "abs" or kinds == {"-inf"})
+                self._mark(
+                    output, origin, is_harmless=bool(index) or name == "abs" or _is_mask(target.got[index], origin)
+                )
             elif not isinstance(output, bool):
-                self.settle([output])
+                self.used([output])
 
     def _origin(
         self, target: CallTarget, read: Sequence[int], origins: Sequence[Origin], kinds: set[str], here: Origin
@@ -107,8 +124,9 @@ class NonFinite:
             self._origins[here.place] = replace(here, target=target.kept())
         return self._origins[here.place]
 
-    def _mark(self, tensor: Tensor, origin: Origin, is_settled: bool) -> None:
-        self._marks[storage_of(tensor)] = _Mark(origin, StorageWeakRef(tensor.untyped_storage()), is_settled)
+    def _mark(self, tensor: Tensor, origin: Origin, is_harmless: bool) -> None:
+        address = StorageWeakRef(tensor.untyped_storage())
+        self._marks[storage_of(tensor)] = _Mark(origin, address, "used" if is_harmless else "unread")
 
     def holds(self, tensor: Tensor) -> bool:
         return (
@@ -118,18 +136,24 @@ class NonFinite:
             and storage_of(tensor) in self._marks
         )
 
-    def settle(self, tensors: Iterable[Tensor]) -> None:
+    def used(self, tensors: Iterable[Tensor]) -> None:
         for tensor in filter(self.holds, tensors):
-            self._marks[storage_of(tensor)].is_settled = True
+            self._marks[storage_of(tensor)].state = "used"
 
-    def viewed(self, views: Iterable[Tensor]) -> None:
-        """Slicing can take them away too."""
-        self.settle(view for view in views if self.holds(view) and not _kinds([array_of(view)]))
+    def viewed(self, views: Sequence[Tensor]) -> None:
+        """The views that one call gives of one tensor."""
+        if views and self.holds(views[0]) and (mark := self._marks[storage_of(views[0])]).state == "unread":
+            mark.state = "unread" if _kinds(map(array_of, views)) else "looked at"
+
+    def read_out(self, tensor: Tensor) -> None:
+        if self.holds(tensor) and self._marks[storage_of(tensor)].origin.target:
+            self.reaches(tensor, "a result")
 
     def hand_over(self, source: Tensor, other: NonFinite, tensor: Tensor) -> None:
         """Tells `other` that its tensor has the values of `source`."""
-        if self.holds(source) and (kinds := _kinds([array_of(tensor)])):
-            other._mark(tensor, self._marks[storage_of(source)].origin, is_settled=kinds == {"-inf"})
+        if self.holds(source) and _kinds([values := array_of(tensor)]):
+            origin = self._marks[storage_of(source)].origin
+            other._mark(tensor, origin, _is_mask(values, origin))
 
     def reaches(self, tensor: Tensor, what: str) -> None:
         if self.holds(tensor) and _kinds([array_of(tensor)]):
@@ -137,9 +161,10 @@ class NonFinite:
 
     def finish(self) -> None:
         for mark in self._marks.values():
-            if not mark.is_settled and mark.origin.target:
+            is_result = mark.state == "unread" or (mark.state == "looked at" and not mark.storage.expired())
+            if is_result and mark.origin.target:
                 self._report(mark.origin, "a gradient" if mark.origin.is_gradient else "a result")
-            elif not mark.is_settled:
+            elif is_result:
                 place = mark.origin.place
                 self._journal.notes[
                     f"A result holds a NaN that was already in an operand of {place.op} at {place.source}."

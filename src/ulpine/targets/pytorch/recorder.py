@@ -66,6 +66,7 @@ class Recorder(CallMode):
         self._inputs: dict[str, Frozen] = {}
         self._storages: dict[int, _Storage] = {}
         self._serials = count()
+        self._foreign: set[int] = set()  # storages that the code came by on its own, which may be the program's
         self._admit(inputs)
 
     def _admit(self, tensors: Sequence[Tensor]) -> None:
@@ -86,6 +87,7 @@ class Recorder(CallMode):
     def _storage(self, tensor: Tensor) -> _Storage:
         if storage_of(tensor) not in self._storages:
             self._admit([tensor])
+            self._foreign.add(storage_of(tensor))
         storage = self._storages[storage_of(tensor)]
         return storage
 
@@ -142,6 +144,7 @@ class Recorder(CallMode):
 
     def _pin(self, tensor: Tensor, op: str) -> None:
         self._storages.pop(storage_of(tensor), None)
+        self._admit([tensor])
         self.pinned[self._storage(tensor).version] = op
 
     def handle(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -154,8 +157,12 @@ class Recorder(CallMode):
         ):
             return op(*args, **kwargs)
         require_plain(tensors_in(*arguments.values()))
+        if op is torch.ops.aten.lift_fresh.default:  # what `torch.tensor` has just made
+            self._admit(args)
         invocation, operands = Invocation.of(op, arguments)
         variables = tuple(map(self.variable, operands))
+        if any(storage_of(operands[slot.index]) in self._foreign for slot in invocation.written):
+            raise NoReferenceError("it writes to a tensor that is none of its inputs")
         values = {id(x): self.value(x) for x in operands} if computes(op) else {}
         pending = Pending(op, arguments) if computes(op) else None
         returned = op(*args, **kwargs)

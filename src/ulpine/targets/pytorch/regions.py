@@ -81,8 +81,8 @@ def _audited(compiled: Callable[..., Any], region: Region | None, watch: Watch, 
     returned = compiled(*args)
     journal.tally["compiled call"] += 1
     with contained(journal, places, SUBJECT):
-        if call:
-            call.judge(tensors_in(args), listed(returned))
+        if call and region:
+            call.judge([*tensors_in(args), *region.held().values()], listed(returned))
     return returned
 
 
@@ -91,7 +91,8 @@ class _RegionCall:
 
     def __init__(self, region: Region, watch: Watch, args: Sequence[Any], places: Sequence[Place]) -> None:
         self._watch, self._places = watch, places
-        real = tensors_in(args)
+        held = region.held()
+        real = [*tensors_in(args), *held.values()]
         self._devices = {x.device for x in real} | {torch.device("cuda", at) for at in _used_gpus()}
         self._streams, self._grad_mode = random_streams(self._devices), torch.is_grad_enabled()
         with torch.no_grad():
@@ -104,7 +105,7 @@ class _RegionCall:
         ]
         for x, copied in zip(real, self._copies, strict=True):
             watch.nonfinite.hand_over(x, self._replay.nonfinite, copied)
-        watch.nonfinite.settle(real)
+        watch.nonfinite.used(real)
         # An input that is no leaf may be written in place.
         self._inputs = [
             copied if leaf is None else leaf if x.is_leaf else _Alias.apply(leaf)
@@ -112,12 +113,13 @@ class _RegionCall:
         ]
         fresh = iter(self._inputs)
         self._args = mapped(list(args), torch.Tensor, lambda _: next(fresh))
+        self._held = dict(zip(held, fresh, strict=True))
         self._outputs: dict[int, Tensor] = {}  # by their number at the region's autograd node
 
     def judge(self, inputs: Sequence[Tensor], results: Sequence[Any]) -> None:
         with random_streams_kept(self._devices), torch.set_grad_enabled(self._grad_mode):
             self._streams()
-            eager = self._replay.forward(self._args)
+            eager = self._replay.forward(self._args, self._held)
         pairs = [(f"result {at}", *pair) for at, pair in enumerate(zip(results, eager, strict=True))]
         pairs += [
             (f"the new value of input {at}", *pair) for at, pair in enumerate(zip(inputs, self._inputs, strict=True))
@@ -173,7 +175,7 @@ class _RegionCall:
             raise NoReferenceError("its gradients could not be matched with its inputs and results")
         for real, copied in cotangents.values():
             self._watch.nonfinite.hand_over(real, self._replay.nonfinite, copied)
-            self._watch.nonfinite.settle([real])
+            self._watch.nonfinite.used([real])
         outputs, copies = [self._outputs[at] for at in cotangents], [copied for _, copied in cotangents.values()]
         with random_streams_kept(self._devices):
             eager = self._replay.backward(outputs, copies, [leaf for leaf, _ in given]) if given and outputs else ()

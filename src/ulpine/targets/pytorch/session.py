@@ -17,7 +17,10 @@ from ulpine.targets.pytorch.custom import launches_caught
 from ulpine.targets.pytorch.guard import contained
 from ulpine.targets.pytorch.journal import Journal
 from ulpine.targets.pytorch.regions import regions_caught
+from ulpine.targets.pytorch.sites import callers
 from ulpine.targets.pytorch.watch import Watch
+
+_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # that which calls the hooks
 
 
 class Session:
@@ -26,7 +29,8 @@ class Session:
     def __init__(self, journal: Journal, steps: range | None, on_last_step: Callable[[], None] = lambda: None) -> None:
         self._journal, self._steps, self._on_last_step = journal, steps, on_last_step
         self._watch = Watch(journal)
-        self._hooks, self._watching = ExitStack(), ExitStack()
+        self._hooks = ExitStack()
+        self._depth = torch._C._len_torch_dispatch_stack()  # the modes that the program enters later lie above
         self.taken = 0  # steps
 
     def start(self) -> None:
@@ -35,15 +39,23 @@ class Session:
         self._hooks.enter_context(launches_caught())
         self._hooks.enter_context(register_optimizer_step_pre_hook(_untraced(self._before_step)))
         self._hooks.enter_context(register_optimizer_step_post_hook(_untraced(self._after_step)))
-        if self._steps is None or not self._steps.start:
-            self._watching.enter_context(self._watch)
+        self._watch.is_on = self._steps is None or not self._steps.start
+        self._place_watch(True)
 
     def stop(self) -> None:
         self._pause()
+        self._place_watch(False)
         self._hooks.close()
 
+    def _place_watch(self, is_present: bool) -> None:
+        """A step may be taken under modes of the program's own, which stay as they are."""
+        modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())][::-1]
+        modes = [mode for mode in modes if mode is not self._watch]
+        modes[self._depth : self._depth] = [self._watch] * is_present
+        for mode in modes:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
     def _pause(self) -> None:
-        self._watching.close()
         if self._watch.is_watching:
             self._watch.is_on = False
             with _disable_current_modes(), contained(self._journal, [], "the first NaN"):
@@ -56,11 +68,20 @@ class Session:
                 self._watch.nonfinite.reaches(gradient, "a gradient")
 
     def _after_step(self, *_: Any) -> None:
+        frames = callers()
+        if sum(frame.f_code is _STEP for frame in frames) > 1:  # one optimiser wraps another
+            return
         self.taken += 1
-        if self._steps is not None and self.taken == self._steps.start:
-            self._watching.enter_context(self._watch)
-        elif self._steps is not None and self.taken == self._steps.stop:
+        if self._steps is None:
+            return
+        if self.taken == self._steps.start:
+            self._watch.is_on = True
+        elif self.taken == self._steps.stop:
             self._pause()
+        # A backward pass and a compiled function restore the dispatcher's state as they end. There the mode stays.
+        if torch._C._current_autograd_node() is None and all(f.f_code.co_name != "compile_wrapper" for f in frames):
+            self._place_watch(self._watch.is_on)
+        if self.taken == self._steps.stop:
             self._on_last_step()
 
     def result(self, *findings: Finding, steps_are_owed: bool, is_final: bool = True) -> Result:

@@ -7,9 +7,10 @@ import re
 import site
 import sys
 import sysconfig
+import traceback
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -40,7 +41,7 @@ class Sites:
         node = torch._C._current_autograd_node()
         if node is not None and not torch.is_grad_enabled():
             return self.of_gradient(node)
-        frames = list(_frames())
+        frames = callers()
         # Autograd is on in a backward pass that builds a graph, and where a checkpoint runs its forward calls again.
         if node is not None and all(frame.f_globals.get("__name__") != "torch.utils.checkpoint" for frame in frames):
             return self.noted(self.of_gradient(node))
@@ -82,11 +83,9 @@ def traced_site(meta: Mapping[str, Any]) -> Site:
     return Site(_users_line(reversed(lines)), path.strip(".").removeprefix("fn.").removeprefix("_orig_mod."))
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def callers() -> list[FrameType]:
+    """From the innermost. The asking frame is left out: holding itself, it would keep the program's tensors alive."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
 
 
 def _users_line(lines: Iterable[tuple[str, int]]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -21,7 +20,7 @@ from ulpine.targets.pytorch.guard import contained
 from ulpine.targets.pytorch.journal import Journal
 from ulpine.targets.pytorch.nested import is_by_sequence, sequence_parts
 from ulpine.targets.pytorch.nonfinite import NonFinite
-from ulpine.targets.pytorch.sites import Sites
+from ulpine.targets.pytorch.sites import Sites, callers
 from ulpine.targets.pytorch.tensors import tensors_in
 
 
@@ -52,6 +51,9 @@ class Watch(CallMode):
         tensors = tensors_in(*arguments.values())
         if not computes(op) or any(x.is_meta for x in tensors) or str(arguments.get("device")) == "meta":
             returned = op(*args, **kwargs)
+            if op is torch.ops.aten._local_scalar_dense.default and self.nonfinite.holds(args[0]):
+                with contained(self.journal, [], "the first NaN"):
+                    self.nonfinite.read_out(args[0])
             self.nonfinite.viewed(tensors_in(returned) if schema.is_view(op) else ())
             return returned
         place = self.journal.place(schema.name_of(op), site)
@@ -84,7 +86,4 @@ def current_watch() -> Watch | None:
 
 def _starts_backward() -> bool:
     """Whether autograd is making the first gradient, a one that is shaped like the loss."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not torch.autograd._make_grads.__code__:
-        frame = frame.f_back
-    return frame is not None
+    return any(frame.f_code is torch.autograd._make_grads.__code__ for frame in callers())

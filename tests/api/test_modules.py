@@ -199,3 +199,26 @@ def test_autocast_and_compilation_are_not_passed_over():
     compiled = ulpine.check(torch.compile(nn.Linear(4, 3)), "numpy", inputs=random(2, 4), dynamo=False)
     for (finding,) in (mixed.findings, compiled.findings):
         assert (finding.verdict, "ulpine audit" in finding.cause) == ("undecided", True)
+
+
+def test_a_count_that_the_older_exporter_read_off_a_mask_is_found():
+    class Pooling(nn.Module):
+        def forward(self, x, mask):
+            return (x * mask).sum(1) / mask.sum().item()
+
+    report = ulpine.check(Pooling(), "numpy", inputs=(random(1, 4), torch.tensor([[1, 1, 1, 0]])), dynamo=False)
+    assert [(f.verdict, f.sample) for f in report.findings] == [("model-fault", "a second call")]
+
+
+def test_an_encoder_with_padding_is_held_to_the_path_that_is_exported():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+
+        def forward(self, x, padding):
+            return self.inner(x, src_key_padding_mask=padding)
+
+    inputs = random(2, 4, 8), torch.tensor([[0, 0, 0, 0], [0, 0, 1, 1]]).bool()
+    assert ulpine.check(Encoder().eval(), "numpy", inputs=inputs, dynamo=False).verdict == "sound"
+    assert torch.backends.mha.get_fastpath_enabled()

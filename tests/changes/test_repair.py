@@ -128,3 +128,12 @@ def test_a_repair_that_cannot_be_done_is_refused_before_the_work(tmp_path, targe
         onnx.save(network(), tmp_path / name)
     with pytest.raises(ulpine.UsageError, match=words):
         compared(tmp_path / "original.onnx", tmp_path / "changed.onnx", repair=tmp_path / target, **settings)
+
+
+def test_an_underflow_is_repaired_with_the_node_before_the_one_that_shows_it(real, tmp_path):
+    text = "g (float[n,64] x) => (float[n,16] y) { p = MatMul(x, w)\n s = Softmax(p)\n y = Log(s) }"
+    original, backend = model(text, 17, w=8 * weights(64, 16, seed=1)), real("onnxruntime")
+    changed = through(tools.float16, original, tmp_path)
+    result = compared(original, changed, backend, samples=SAMPLES, require="cosine=0.99", repair=tmp_path / "r.onnx")
+    assert [layer.original_nodes[0] for layer in result.repair.restored] == ["s", "y"]
+    assert compared(original, result.repair.path, backend, samples=SAMPLES).verdict == "imprecise"

@@ -13,6 +13,7 @@ from benchmarks.changes import tools
 from tests.support.backends import editing, faulty
 from tests.support.changes import compared, through, weights
 from tests.support.graphs import model, normal
+from ulpine.explain.agreement import agreement
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 W, V, B = weights(32, 32, seed=1), weights(32, 8, seed=2), normal(32, seed=3)
@@ -285,3 +286,28 @@ def test_weights_that_are_quantised_inside_a_loop_are_imprecise():
     for factor, verdict in ((1, "imprecise"), (1.5, "wrong")):
         changed = looping("w = DequantizeLinear(q, t)\n p = MatMul(s, w)", q=codes, t=scale * np.float32(factor))
         assert compared(original, changed).verdict == verdict
+
+
+def test_outputs_that_are_nan_in_both_models_prove_nothing():
+    middle = "a = Add(p, b)\n r = Log(a)"
+    assert compared(mlp(middle), mlp(middle, v=-V)).verdict == "undecided"
+
+
+@pytest.mark.parametrize("tool", [tools.onnxscript, tools.float16, tools.dynamic])
+def test_a_changed_row_of_a_table_is_found_though_no_sample_reads_it(tmp_path, tool):
+    def embedding(table):
+        return model("g (int64[2,3] ids) => (float[2,3,32] y) { e = Gather(table, ids)\n y = Tanh(e) }", table=table)
+
+    damaged, feed = W * (np.arange(32) != 30)[:, None], {"ids": np.arange(6).reshape(2, 3)}
+    assert compared(embedding(W), through(tool, embedding(W), tmp_path), inputs=feed).verdict != "wrong"
+    first = compared(embedding(W), through(tool, embedding(damaged), tmp_path), inputs=feed).findings[0]
+    assert (first.verdict, first.original_nodes, "1 row: 30" in first.cause) == ("wrong", ("e",), True)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_the_top_1_of_a_map_of_scores_is_taken_along_its_classes(axes):
+    scores = normal(1, 5, 8, 8) + 100 * np.arange(8)
+    swapped = scores[:, ::-1]
+    changed = np.count_nonzero(scores.argmax(1) != swapped.argmax(1))
+    found = agreement("logits", swapped.transpose(axes), scores.transpose(axes))
+    assert (found.rows, found.changed) == (64, changed)

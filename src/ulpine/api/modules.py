@@ -68,7 +68,7 @@ class Export:
         self._answers: dict[str, dict[str, Array]] = {}
         self._untried: list[str] = []
         self._add(first, outputs)
-        if not self._try(second_call(first.inputs)):
+        if not self._try(second_call(first.inputs, is_traced="dynamo=False" in how)):
             self._untried.append("a second call: the module fails on it")
         for axis in axes_of(declared, self._names, self.graph):
             self._try_sizes(axis, first.inputs)

@@ -40,7 +40,7 @@ def differences(change: Change) -> list[Difference]:
     extra, lacking = Counter(node.op for node in mine), Counter(node.op for node in theirs)
     extra, lacking = extra - lacking, lacking - extra
     if any(node in changed.lowered.origins for node in mine):  # an integer product is scaled and biased apart
-        extra = Counter(op for op in extra if op not in ("Mul", "Add", "MatMul"))
+        extra = Counter(op for op in extra if op not in ("Mul", "Add", "MatMul", "Gather"))
         lacking = Counter(op for op in lacking if op != "Gemm")
     if extra or lacking:
         new, old = ([node for node in nodes if node.op in ops] for nodes, ops in ((mine, extra), (theirs, lacking)))

@@ -7,6 +7,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
+
+import numpy as np
 
 from ulpine.backends.protocol import Backend
 from ulpine.changes.emulation import distance_of
@@ -25,11 +28,15 @@ from ulpine.explain.views import output_results
 from ulpine.explain.words import words
 from ulpine.graph.branches import unfolded
 from ulpine.graph.cut import Subgraph
+from ulpine.graph.given import names_text
+from ulpine.graph.model import Graph
 from ulpine.graph.samples import Sample
 from ulpine.judge.comparison import Tensors
 from ulpine.judge.faults import cause
 from ulpine.judge.options import Options
+from ulpine.judge.precision.arithmetic import is_float_tensor
 from ulpine.judge.results import Finding, Floor, Result, Verdict
+from ulpine.ops.record import Value
 from ulpine.targets.onnx.examine import examine as judge_backend
 from ulpine.targets.onnx.merging import merged
 
@@ -62,6 +69,8 @@ class Course:
         self._progress = request.options.progress
         self._screening = Screening(models, backend, self._progress)
         self._examiner = Examiner(self._replay, self._progress)
+        self._faults: list[tuple[Feeds, Examination]] = []  # for a repair
+        self._informative: set[str] = set()  # the outputs that were numbers on some sample
         self._verdicts: dict[str, Verdict] = {}  # by sample
         self._is_worst = True  # the sample that is examined next
 
@@ -94,22 +103,30 @@ class Course:
         screening, request, order = self._screening, self._request, self._screening.worst_first
         first = self._examine(order[0].read(), blank)
         ranges = Ranges(self._models.changed, first.examination.pairing, self._backend)
-        others = [self._told(self._examine(feeds, blank)) for feeds in screening.further(ranges)]
+        table_findings = tuple(first.teller.of_tables())
+        first = replace(first, observed=replace(first.observed, findings=first.observed.findings + table_findings))
+        further = screening.further(ranges)
         if request.samples[0].is_made and not first.examination.lossy:  # a narrow type would only overflow
-            others += [self._told(self._examine(feeds, blank)) for feeds in screening.louder(request.samples[0])]
+            further = chain(further, screening.louder(request.samples[0]))
+        others = [self._told(self._examine(feeds, blank)) for feeds in further]
         usable = [seen.read for seen in order if seen.result.error is not None]
         # A repaired model keeps its branches.
         is_unfolded = request.write and first.teller.graph is not self._models.changed
         basis = self._examine(order[0].read(), blank, unfold=False) if is_unfolded else first
         remedies = Remedies(basis.examination, basis.teller, self._backend, self._progress)
         if request.write:
-            elsewhere = [finding for other in others for finding in other.findings]
-            remedies.repair(screening.original, usable, request.floors, request.write, elsewhere)
+            faults = [examination for _, examination in self._faults]
+            remedies.repair(
+                screening.original, usable, request.floors, request.write, faults, table_findings, self._is_cured
+            )
         elif usable and not first.examination.changes:
             remedies.rank([usable[0]().changed])
         result = self._told(first, remedies.order(first.examination))
         for other in others:
             result = merged(result, other)
+        if names := [name for name in first.examination.outputs if name not in self._informative]:
+            why = f"the original gives NaN for {names_text(names)}, so nothing is proved; give other inputs"
+            result = merged(result, replace(blank, findings=(Finding("undecided", "unjudged", (), why),)))
         tried = [first.name, *(name for name in self._verdicts if name != first.name)]
         if rest := sum(seen.result.name not in self._verdicts for seen in order):
             tried.append(f"{rest:,} more by their outputs")
@@ -134,6 +151,9 @@ class Course:
         error = (measure("", got, right).error or 0) if got else 0
         is_off = error == math.inf or (error > _NOTICEABLE and self._is_worst)
         examination, self._is_worst = self._examiner(original, changed, is_off=is_off), False
+        if self._request.write and unfold and (examination.changes or examination.overflow):
+            self._faults.append((feeds, examination))
+        self._informative.update(name for name, value in examination.outputs.items() if not _is_mostly_nan(value))
         outputs = tuple(output_results(got, right, {}))
         observed = replace(blank, inputs=feeds.phrases, outputs_of=feeds.name, outputs=outputs)
         if is_off and _is_unexplained(examination, got, right):
@@ -143,6 +163,14 @@ class Course:
             observed = replace(observed, findings=(*observed.findings, teller.of_weak_formula()))
         return _Examined(feeds.name, examination, teller, observed)
 
+    def _is_cured(self, repaired: Graph) -> bool:
+        examiner = Examiner(self._replay, self._progress)
+        for feeds, _ in self._faults:
+            sides = Subgraph(self._models.original, feeds.original), Subgraph(repaired, feeds.changed)
+            if (found := examiner(*sides, is_off=True)).changes or found.overflow:
+                return False
+        return True
+
     def _told(self, examined: _Examined, order: Sequence[Layer] | None = None) -> Result:
         result = examined.teller.result(examined.observed, examined.examination.lossy if order is None else order)
         self._verdicts[examined.name] = result.verdict
@@ -151,10 +179,10 @@ class Course:
     def _with_backend_judged(self, observed: Result, feeds: Feeds, is_lossy: bool) -> Result:
         """A kernel's fault is not the change's, and no pass. Saturation is what 8 bits cost on that processor."""
         (judged,) = judge_backend(self._models.changed, feeds.changed, [self._backend], self._request.options)
-        findings, notes = [], []
+        findings, notes, saturation = [], [], (words(cause("saturation")), words(cause("eighth-bit")))
         for finding in judged.findings:
             finding = replace(finding, evidence=(_THE_BACKENDS, *finding.evidence))
-            if is_lossy and (finding.verdict != "wrong" or finding.cause == words(cause("saturation"))):
+            if is_lossy and (finding.verdict != "wrong" or finding.cause in saturation):
                 remedy = f" Workaround: {finding.workaround}." if finding.workaround else ""
                 notes.append(f"{self._backend.spec} adds to the loss: {finding.cause}.{remedy}")
             else:
@@ -164,6 +192,10 @@ class Course:
 
     def _replay(self, subgraph: Subgraph) -> Tensors:
         return self._backend.run(subgraph.graph, subgraph.feed).outputs[0]
+
+
+def _is_mostly_nan(value: Value) -> bool:
+    return is_float_tensor(value) and 2 * np.count_nonzero(np.isnan(value)) > value.size
 
 
 def _is_less_stable(examination: Examination, right: Tensors) -> bool:

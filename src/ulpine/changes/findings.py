@@ -10,13 +10,14 @@ from itertools import accumulate
 import numpy as np
 
 from ulpine.backends.protocol import Backend
-from ulpine.changes.causes import differences
+from ulpine.changes.causes import abridged, differences
 from ulpine.changes.emulation import Overflow
 from ulpine.changes.examination import Examination
 from ulpine.changes.ideal import Side, is_conversion, is_narrow
 from ulpine.changes.layers import FLOAT_KINDS, Layer
 from ulpine.changes.locating import Change
 from ulpine.changes.repro import write_change, write_overflow
+from ulpine.changes.tables import changed_rows
 from ulpine.explain.pictures import error_maps
 from ulpine.explain.repro import with_repro
 from ulpine.explain.words import count, words
@@ -98,6 +99,14 @@ class Teller:
         if self._options.out is None or not change.nodes:
             return finding
         return with_repro(finding, partial(write_change, self._options.out, finding, change, comparison, self._backend))
+
+    def of_tables(self) -> Iterator[Finding]:
+        for found in changed_rows(self._examination.pairing):
+            rows = abridged(list(map(str, found.rows)))
+            why = f"its table differs from the original's in {count(len(found.rows), 'row')}: {rows}"
+            evidence = ("Every row was compared, whether or not a sample reads it.",)
+            theirs = self.original_names([found.original_node])
+            yield Finding("wrong", "node", self.places([found.node]), why, evidence, original_nodes=theirs)
 
     def _of_overflow(self, overflow: Overflow) -> Finding:
         node, layers = overflow.node, self._examination.layers

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ulpine.backends.runner import Runner
 from ulpine.errors import UsageError
 from ulpine.graph.acceptance import Candidate
 from ulpine.graph.branches import Turn
@@ -18,6 +20,7 @@ from ulpine.graph.samples import Sample
 from ulpine.graph.sizes import Shapes
 from ulpine.graph.trials.branches import turns_of
 from ulpine.judge.comparison import Tensors
+from ulpine.judge.results import SampleResult
 from ulpine.numerics.formats import is_float
 
 
@@ -30,6 +33,7 @@ class Feeds:
     changed: Tensors
     phrases: tuple[str, ...]
     turns: frozenset[Turn]  # the branches that the original takes
+    score: Callable[[Runner], SampleResult] | None = None  # of a changed model, over a whole generated text
 
     @property
     def shapes(self) -> tuple[object, ...]:

@@ -30,6 +30,10 @@ from ulpine.numerics.formats import FLOAT16
 
 # Writes the repaired model, and gives its path.
 Writer: TypeAlias = Callable[[Graph], str]
+# Tells whether a repaired model is free of the faults that were found, on the samples that showed them.
+Cure: TypeAlias = Callable[[Graph], bool]
+_MOST_ROUNDS = 5  # in which the neighbours of a faulty layer are restored too
+_MASK = 1e30  # the original's masks are beyond float16 too, and do no harm
 _RANKED_ON = 2  # samples, for a repair
 
 
@@ -66,10 +70,19 @@ class Remedies:
         samples: Sequence[Callable[[], Feeds]],
         floors: Sequence[Floor],
         write: Writer,
-        elsewhere: Sequence[Finding],
+        faults: Sequence[Examination],
+        findings: Sequence[Finding],
+        is_cured: Cure,
     ) -> None:
-        """Layers that are wrong or overflow are restored whatever the floor. `elsewhere` is of other samples."""
-        forced = self._faulty(elsewhere)
+        """Layers that are wrong or overflow in any of the `faults` are restored whatever the floor."""
+        try:
+            forced = self._faulty(faults, findings, is_cured)
+        except UsageError as error:
+            self.done = Repair("", f"Nothing was written: {error}")
+            return
+        if forced is None:
+            self.done = Repair("", "Nothing was written: restoring the layers around the fault does not cure it.")
+            return
         lossy = [layer for layer in self._examination.lossy if layer not in forced]
         total = len(forced) + len(lossy)
         if len(samples) < 2 or not total:
@@ -97,23 +110,28 @@ class Remedies:
         restored = tuple(map(self._result, outcome.restored))
         self.done = Repair(path, words, total, restored, outcome.floors, outcome.searched, outcome.held_out)
 
-    def _faulty(self, elsewhere: Sequence[Finding]) -> list[Layer]:
-        examination, changed = self._examination, self._examination.pairing.changed
-        labels = {place.label for one in elsewhere if one.verdict in ("wrong", "model-fault") for place in one.places}
-        nodes = {node for change in examination.changes for node in change.nodes if change.name in node.writes}
-        nodes |= {node for node in changed.live if changed.lowered.origin(node).label in labels}
-        if overflow := examination.overflow:
-            # A value beyond float16 must not be handed to a node that is still in it.
-            large = {
-                n
-                for n, (x, t) in changed.values.items()
-                if t == np.float16 and is_float_tensor(x) and magnitude(x) > FLOAT16.largest
-            }
-            nodes |= {
-                overflow.node,
-                *(node for node in changed.live if not large.isdisjoint((*node.reads, *node.writes))),
-            }
-        return [layer for layer in examination.layers if not nodes.isdisjoint(layer.nodes)]
+    def _faulty(self, faults: Sequence[Examination], findings: Sequence[Finding], is_cured: Cure) -> list[Layer] | None:
+        """The layers that are wrong or overflow, with as many of their neighbours as it takes. None if none do."""
+        layers, changed = self._examination.layers, self._examination.pairing.changed
+        labels = {label for fault in faults for label in _guilty(fault)}
+        labels |= {one.places[0].label for one in findings if one.verdict == "wrong" and one.places}
+        chosen = [x for x in layers if any(changed.lowered.origin(node).label in labels for node in x.nodes[:1])]
+        chosen = chosen or [x for x in layers if any(changed.lowered.origin(node).label in labels for node in x.nodes)]
+
+        def cures(some: Sequence[Layer]) -> bool:
+            return is_cured(self._splicer.restored({layer.end for layer in some}))
+
+        added: list[Layer] = []
+        for _ in range(_MOST_ROUNDS):
+            if not faults or cures([*chosen, *added]):
+                for layer in added[::-1]:
+                    added = rest if cures([*chosen, *(rest := [x for x in added if x is not layer])]) else added
+                return [layer for layer in layers if layer in (*chosen, *added)]
+            touched = {name for x in (*chosen, *added) for node in x.nodes for name in (*node.reads, x.end)}
+            touched -= changed.static
+            near = (x for x in layers if x.end in touched or any(touched.intersection(n.reads) for n in x.nodes))
+            added += [layer for layer in near if layer not in (*chosen, *added)]
+        return None
 
     def _result(self, layer: Layer) -> LayerResult:
         noise, total = self._noises.get(layer), sum(filter(None, self._noises.values()))
@@ -124,3 +142,17 @@ class Remedies:
             None if noise is None else -10 * math.log10(noise) if noise else math.inf,
             noise / total if noise else 0.0,
         )
+
+
+def _guilty(examination: Examination) -> set[str]:
+    """The labels of the nodes that end a change, overflow, or are handed a value beyond float16."""
+    changed = examination.pairing.changed
+    nodes = {changed.graph.producers.get(change.name) for change in examination.changes}
+    if overflow := examination.overflow:
+        halves = (
+            (name, x) for name, (x, dtype) in changed.values.items() if dtype == np.float16 and is_float_tensor(x)
+        )
+        large = {name for name, x in halves if FLOAT16.largest < magnitude(x) < _MASK}
+        nodes |= {overflow.node, *(n for n in changed.live if not large.isdisjoint((*n.reads, *n.writes)))}
+    ends = {layer.nodes[0] for layer in examination.layers if layer.end in {c.name for c in examination.changes}}
+    return {changed.lowered.origin(node).label for node in nodes | ends if node}

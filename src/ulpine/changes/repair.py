@@ -29,6 +29,10 @@ class Outcome:
     held_out: int
 
 
+def _scored(run: Runner, feeds: Feeds, right: Tensors) -> SampleResult:
+    return feeds.score(run) if feeds.score else measure("", run(feeds.changed), right)
+
+
 class Search:
     """`samples` read one each; the one with the worst outputs comes first. Every other one is held out."""
 
@@ -59,7 +63,7 @@ class Search:
         while most >= 0 and (restored := self._fewest(forced, ranked[:most])) is not None:
             run = self._runner(restored)
             self._progress("verifying the repair", 0, 0)
-            results = [measure("", run(f.changed), right) for f, right in map(self._with_answer, self._held_out)]
+            results = [_scored(run, f, right) for f, right in map(self._with_answer, self._held_out)]
             floors = settled(self._floors, results)
             if (is_met := all(floor.met for floor in floors)) or len(results) == 1:
                 return Outcome(restored, is_met, floors, len(self._searched), len(results))
@@ -70,7 +74,7 @@ class Search:
             self._tried, self._rows = {layers: False for layers, met in self._tried.items() if not met}, 0
         nearest = [*forced, *ranked[: max(most, 0)]]
         run = self._runner(nearest)
-        results = [measure("", run(feeds.changed), right) for feeds, right in self._searched]
+        results = [_scored(run, feeds, right) for feeds, right in self._searched]
         return Outcome(nearest, False, settled(self._floors, results), len(self._searched), 0)
 
     def _with_answer(self, sample: Callable[[], Feeds]) -> tuple[Feeds, Tensors]:
@@ -104,8 +108,8 @@ class Search:
         """A sample that fails goes to the front, so that most failures cost one run."""
         results: list[SampleResult] = []
         for index, (feeds, right) in enumerate(self._searched):
-            results.append(result := measure("", run(feeds.changed), right))
-            self._rows = self._rows or sum(measure("", answer, answer).rows for _, answer in self._searched)
+            results.append(result := _scored(run, feeds, right))
+            self._rows = self._rows or sum(_scored(run, *sample).rows for sample in self._searched)
             rest = SampleResult("", rows=self._rows - sum(one.rows for one in results))  # were they all to agree
             if result.changed or any(f.reached is not None and not f.met for f in settled(self._floors, [result])):
                 self._searched.insert(0, self._searched.pop(index))

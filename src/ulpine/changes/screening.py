@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from ulpine.backends.protocol import Backend
-from ulpine.backends.runner import BackendRunner
+from ulpine.backends.runner import BackendRunner, Runner
 from ulpine.changes.models import Feeds, Models
 from ulpine.changes.ranges import Ranges
 from ulpine.errors import BackendError, UsageError
@@ -43,7 +44,7 @@ class Seen:
     @property
     def badness(self) -> tuple[bool, float]:
         result = self.result
-        return result.error is None, (result.error or 0.0) if result.snr is None else -result.snr
+        return result.error is None, (result.error or -math.inf) if result.snr is None else -result.snr
 
 
 class Screening:
@@ -176,9 +177,14 @@ class Screening:
             return self._refused(models.original.name, error, prompt)
         if duet.failure:
             self._refused(models.changed.name, duet.failure, prompt)
-        first = read()
+
+        def score(run: Runner) -> SampleResult:
+            other = Side(models.text_model, run)
+            return generate_both(sides[0], other, reader.tokenizer, prompt, tokens).sample
+
+        first = replace(read(), score=score)
         self.generations.append(replace(duet.generation, reference=REFERENCE))
-        self.seen.append(Seen(read, first.shapes, first.turns, duet.sample))
+        self.seen.append(Seen(lambda: first, first.shapes, first.turns, duet.sample))
         for index, (feed, _) in duet.feeds.items():
             made = models.made(Sample("", feed)) if index else None
             self._steps += [models.feeds(f"{short_name(prompt)}, token {index + 1}", made)] if made else []

@@ -106,8 +106,17 @@ def _distances(got: Array, reference: Array) -> tuple[float, float | None, float
     return magnitude(gap) / (magnitude(reference) or 1.0), cosine, snr
 
 
+def classes_last(x: Array) -> Array:
+    """A map of scores has its classes first or last. Its sides are alike, or else longer than that axis."""
+    if x.ndim < 4 or x.shape[1] < 2:
+        return x
+    is_last = x.shape[-1] > 1 and x.shape[-1] != x.shape[-2] and (x.shape[1] == x.shape[2] or x.shape[-1] < x.shape[1])
+    return x if is_last else np.moveaxis(x, 1, -1)
+
+
 def _top1(got: Array, reference: Array) -> tuple[int, int, tuple[int, ...]]:
-    """Along the last axis that is longer than 1. A row with a NaN has no top-1, and so agrees with none."""
+    """Along the classes, or the last axis that is longer than 1. A row with a NaN agrees with none."""
+    got, reference = classes_last(got), classes_last(reference)
     length = next((size for size in reversed(reference.shape) if size != 1), 1)
     if length < 2 or not reference.size:
         return 0, 0, ()

@@ -74,7 +74,8 @@ def _lowest_cosine(samples: Sequence[SampleResult]) -> str:
     lowest = min(finite, key=lambda sample: (sample.cosine, sample.snr))
     snr = reached("snr", finite)
     if snr is None or snr == math.inf:
-        return "the outputs are identical" if len(finite) == len(samples) else ""
+        is_identical = len(finite) == len(samples) and not any(sample.error for sample in samples)
+        return "the outputs are identical" if is_identical else ""
     cosine = cosine_text(lowest.cosine or 0.0)
     if len(samples) == 1:
         return f"cosine {cosine}, SNR {snr:.1f} dB"

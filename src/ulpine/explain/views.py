@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from ulpine.errors import NoReferenceError, UsageError
-from ulpine.explain.agreement import agreement, looks_like_scores
+from ulpine.explain.agreement import agreement, classes_last, looks_like_scores
 from ulpine.graph.model import Graph
 from ulpine.judge.comparison import Tensors, pairs
 from ulpine.judge.results import OutputResult, TensorView
@@ -72,7 +72,7 @@ def _output_result(name: str, got: Array, exact: Array | None, expected: Array |
     result = replace(result, correlation=_correlation(numbers, exact))
     if nan or not looks_like_scores(name, got) or got.shape[-1] < 2 * _SHOWN_CLASSES:
         return result
-    mine, right = _top_five(numbers), _top_five(exact)
+    mine, right = _top_five(classes_last(numbers)), _top_five(classes_last(exact))
     shared = float((mine[:, :, None] == right[:, None, :]).any(1).mean())
     return replace(result, top5=tuple(mine[0].tolist()), top5_exact=tuple(right[0].tolist()), top5_agreement=shared)
 

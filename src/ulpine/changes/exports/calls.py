@@ -23,20 +23,46 @@ class Call:
     earlier: Sequence[Any] | None = None  # the inputs of a call that the same module has had before
 
 
-def second_call(example: Sequence[Any]) -> Call:
-    return Call("a second call", [x * _FACTOR if x.is_floating_point() else x for x in example], example)
+def second_call(example: Sequence[Any], *, is_traced: bool) -> Call:
+    """The older exporter traces, and so may also hold a count that it read off a mask or off indices."""
+    inputs = [x * _FACTOR if x.is_floating_point() else _other_integers(x) if is_traced else x for x in example]
+    return Call("a second call", inputs, example)
+
+
+def _other_integers(x: Any) -> Any:
+    """With another last element: a mask's is flipped, a count is one less, and an index is a copy of the first."""
+    if x.is_complex() or not x.numel():
+        return x
+    flat = x.flatten().clone()
+    if len(flat) == 1:
+        flat[0] = flat[0] - 1 if flat[0] > 1 else flat[0]
+    else:
+        flat[-1] = not flat[-1] if flat.min() >= 0 and flat.max() <= 1 else flat[0]
+    return flat.reshape(x.shape)
 
 
 @contextmanager
 def plainly(*, is_exported: bool = False) -> Iterator[None]:
     """Eagerly, in the declared types, and with PyTorch's generator left as it is."""
     with (
+        _without_fast_path(),
         torch.no_grad(),
         torch.random.fork_rng([]),
         torch.autocast("cpu", enabled=False),
         nullcontext() if is_exported else torch.compiler.set_stance("force_eager"),
     ):
         yield
+
+
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """Under `no_grad`, PyTorch's transformer layers would run as one operator that has no export, and zero padding."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 class Subject:

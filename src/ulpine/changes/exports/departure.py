@@ -31,6 +31,7 @@ class Departure:
     operation: Operation | None
     nodes: Sequence[Node]  # the likeliest first
     comparison: Comparison | None  # of the export's result there with the module's
+    is_tie: bool = False  # a ranking has the right values, and other indices
     refusal: str = ""  # why the first node cannot run
 
 
@@ -78,8 +79,13 @@ def departure(model: Subgraph, operations: Sequence[Operation], ends: dict[str, 
     """`ends` has the operation that made each output of the module."""
     walk = _Walk(model, [*operations, *{e for o in operations for e in o.earlier if e.op == "input"}])
     if walk.refused:
-        return Departure(None, [walk.refused[0]], None, walk.refused[1])
+        return Departure(None, [walk.refused[0]], None, refusal=walk.refused[1])
     lost = [name for name, end in ends.items() if end not in walk.paired.get(name, ())]
+    for node in _astray(walk, lost):
+        if has(node, Trait.SELECTS) and len(node.writes) == 2 and node.writes[1] not in walk.paired:
+            rankings = [one for one in walk.paired.get(node.writes[0], ()) if one.op in ("aten.topk", "aten.sort")]
+            if rankings and all(node in upstream(walk.graph, [name]) for name in lost):
+                return Departure(rankings[0], [node], None, is_tie=True)
     settled = {operation for found in walk.paired.values() for operation in found}
     astray = _upstream([end for name in lost if (end := ends[name])], settled)
     healed = _upstream([earlier for operation in settled for earlier in operation.earlier], settled)

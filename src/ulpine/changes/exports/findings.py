@@ -28,6 +28,9 @@ def located(finding: Finding, subject: Subject, call: Call, graph: Graph, feed: 
     operations, ends, changed = subject.recorded(call)
     found = departure(Subgraph(graph, feed), operations, dict(zip((p.name for p in graph.outputs), ends, strict=True)))
     places = tuple(_place(graph, node, found) for node in found.nodes) or finding.places
+    if found.is_tie:
+        why = "it ranks equal values in another order, which PyTorch leaves open; give inputs without ties"
+        return replace(finding, verdict="undecided", places=places, cause=why, evidence=(), maps=(), links=())
     why = _cause(found, changed if changed and _remembers(subject, call) else [])
     return replace(finding, places=places, cause=why, evidence=finding.evidence[1:], maps=(), links=())
 

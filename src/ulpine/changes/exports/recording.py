@@ -47,11 +47,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             yield from self._behind_views(earlier) if earlier.is_view else [earlier]
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        read = [x for x in by_path((args, kwargs or {}), "").values() if x.layout == torch.strided]
+        read = [x for x in by_path((args, kwargs or {}), "").values() if _is_plain(x)]
         earlier = [writer for tensor in read if (writer := self.writer(tensor))]
         state = [self._state[key] for key in map(_storage, read) if key in self._state and key not in self._writers]
         result = function(*args, **(kwargs or {}))
-        made = [x for x in by_path(result, "").values() if x.layout == torch.strided and not x.is_quantized]
+        made = [x for x in by_path(result, "").values() if _is_plain(x)]
         is_constant = not state and all(one.is_constant for one in earlier)
         results = [as_in_graph(x.detach().clone()) for x in made if not (is_constant and function.is_view)]
         operation = Operation(str(function.overloadpacket), self._sites.here(), results, earlier, state)
@@ -66,3 +66,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
 def _storage(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def _is_plain(tensor: Any) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested

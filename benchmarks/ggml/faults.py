@@ -1,4 +1,4 @@
-"""Faults planted in a real run are traced to their nodes: `python -m benchmarks.ggml.faults SPEC`."""
+"""Faults planted in a real run are traced to their nodes: `python -m benchmarks.ggml.faults SPEC [OP]`."""
 
 import sys
 import tempfile
@@ -41,10 +41,10 @@ FAULTS = [
 ]
 
 
-def main(spec):
-    traced = 0
+def main(spec, only=""):
+    traced, chosen = 0, [fault for fault in FAULTS if only in ("", fault[1])]
     with tempfile.TemporaryDirectory() as scratch, closing(Runtime(spec)) as runtime:
-        for architecture, op, name, damage, when in FAULTS:
+        for architecture, op, name, damage, when in chosen:
             path = Path(scratch, f"{architecture}.gguf")
             if not path.exists():
                 write(path, architecture, ["q4_K", "q8_0", "q6_K", "q4_0", "f16"], runtime)
@@ -56,8 +56,8 @@ def main(spec):
             traced += is_traced
             told = [(f.verdict, f.nodes[:1], f.cause) for f in report.findings if f.verdict != "imprecise"]
             print("traced" if is_traced else "MISSED", op, name, damage, when, told[:2], flush=True)
-    print(f"{traced} of {len(FAULTS)} were traced to their nodes")
+    print(f"{traced} of {len(chosen)} were traced to their nodes")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

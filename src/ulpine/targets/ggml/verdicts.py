@@ -59,6 +59,8 @@ def settle(context: Context, screened: Sequence[Screened]) -> tuple[Context, Out
     """`context` has the nodes of `screened`. Afterwards each has its standing, and its precision is frozen."""
     outcome = Outcome(nodes={one.node: one.check for one in screened}) + check_steps(context, screened)
     failed = [one for one in screened if one.check.outcome == "failed"]
+    position = context.trace.graph.position
+    spoilt = next((position[one.node] for one in screened if one.check.outcome == "untried"), len(position))
     convicted: dict[Hashable, list[Fault]] = {}
     for number, one in enumerate(failed):
         context.options.progress("confirming suspects", number, len(failed))
@@ -67,6 +69,9 @@ def settle(context: Context, screened: Sequence[Screened]) -> tuple[Context, Out
             outcome += Outcome.of(replace(known[0], nodes=(one.node,)))
             continue
         context, found = _judged(context, one)
+        if any(fault.cause.topic == "narrow-overflow" for fault in found.faults) and position[one.node] > spoilt:
+            # Some kernels turn a NaN into the largest number, which then overflows here.
+            found = Outcome(nodes={one.node: NodeCheck("untried", cause("no-reference", why="it follows a NaN"))})
         known += [fault for fault in found.faults if fault.verdict == "wrong" and fault.failure]
         outcome += found
     passed = [one.node for one in screened if outcome.nodes[one.node].outcome == "passed"]

@@ -190,7 +190,7 @@ def test_axes_that_go_together_are_resized_together_and_within_their_range():
     shapes = {"x": {0: rows}, "y": (2 * rows, torch.export.Dim.AUTO)}
     (result,) = ulpine.check(Sum(), "numpy", inputs=(random(4, 3), random(8, 5)), dynamic_shapes=shapes).results
     assert result.verdict == "sound"
-    assert {"rows = 5", "rows = 3", "axis 1 of input.1 = 11"} <= set(result.tried)
+    assert {"rows = 5", "rows = 3", "axis 1 of input.1 = 11"} <= {sample.name for sample in result.samples}
 
 
 def test_autocast_and_compilation_are_not_passed_over():

@@ -44,6 +44,18 @@ class Step:
         targets = ", ".join(self.results) + "," * (len(self.results) == 1 and not is_one)
         return f"{targets} = {call}" if self.results else call
 
+    def with_open_sizes(self) -> Step:
+        """With −1 where that means the same size, since a number would make a dynamic shape static."""
+        name, arguments = schema.base_name(self.op), self.invocation.arguments
+        if name not in ("view", "_unsafe_view", "expand") or not (sizes := list(arguments.get("size", ()))):
+            return self
+        if name == "expand":
+            given = [None] * len(sizes) + list(self.invocation.slots[0].layout.shape)
+            sizes = [-1 if size == own else size for size, own in zip(sizes, given[-len(sizes) :], strict=True)]
+        elif min(sizes) > 0:
+            sizes[sizes.index(max(sizes))] = -1
+        return replace(self, invocation=replace(self.invocation, arguments={**arguments, "size": sizes}))
+
     def _spelt(self, value: Any) -> str:
         if isinstance(value, Slot):
             return self.operands[value.index]

@@ -180,7 +180,10 @@ class Recorder(CallMode):
             self._feed[name] = np.broadcast_to(np.zeros((), schema.numpy_type(tensor.dtype)), tuple(tensor.shape))
             self._renew(tensor, name, Layout.of(tensor))
         variables = self._storage(tensor).variables
-        return "_" if _form(tensor) in variables else variables.setdefault(_form(tensor), f"y{next(self._serials)}")
+        if _form(tensor) in variables and schema.base_name(op) != "expand":  # a compiler's patterns look for those
+            return "_"
+        variables[_form(tensor)] = f"y{next(self._serials)}"
+        return variables[_form(tensor)]
 
     def _add(self, part: Part, inputs: Sequence[str], site: Site) -> None:
         invocation, names = part.invocation, [f"v{next(self._serials)}" for _ in part.outputs]

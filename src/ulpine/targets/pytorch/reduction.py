@@ -177,6 +177,8 @@ def _values(program: Program) -> dict[str, Frozen]:
 def cut_down(whole: Program, wrong: Sequence[str], compiler: Compiler) -> Reduced | None:
     """None if the fault does not show when the program is compiled anew."""
     devices = [one.memory.device for one in whole.inputs.values()]
+    if compiler.dynamic:
+        whole = replace(whole, steps=tuple(step.with_open_sizes() for step in whole.steps))
     with closing(_Worker()) as worker, random_streams_kept(devices), torch.no_grad(), torch._C._DisableAutocast():
         trials = _Trials(worker)
         starts = whole.leading_to(wrong[:1]), whole.leading_to([*whole.outputs, *whole.inputs])

@@ -328,3 +328,13 @@ def test_a_sum_with_the_integer_of_an_infinity_is_left_open():
         return [(np.where(weights["near"], -(2**31), y) if is_lowest else y, dtype)]
 
     assert judge(model, Stepped(step)).verdict == "sound"
+
+
+def test_a_difference_that_cancels_in_float32_is_not_called_float16():
+    def step(call, _):
+        return [(np.exp(call.values[0]) - np.float32(1), call.dtypes[0])]
+
+    model = graph("g (float[64] x) => (y) { y = Tanh(x) }")
+    result = judge(model, Stepped(step), {"x": normal(64) * np.float32(1e-6)})
+    assert result.exit_code == 1
+    assert ("imprecise", "float16") not in kinds(result)

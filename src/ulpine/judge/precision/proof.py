@@ -87,9 +87,8 @@ def judge_node(
     if (flushed := _flushed(call)) and passes(comparisons := compare_node(flushed, got, declared)):
         return Judged(declared, comparisons)
     plain = uncertain.comparisons
-    telling = is_varied(worst_of(plain).got)
     nearly = None
-    for format in (f for f in NARROW_FORMATS if telling or f in known or f is prior.format):
+    for format in (f for f in NARROW_FORMATS if f in known or f is prior.format or _tells(worst_of(plain).got, f)):
         for judged in _rounded(call, got, plain, format, declared):
             if judged.passes:
                 return judged
@@ -141,8 +140,14 @@ def is_varied(x: Array) -> bool:
     return is_float(x.dtype) and any(np.unique(part.astype(np.float64)).size >= _DISTINCT for part in parts)
 
 
+def _tells(x: Array, format: Format) -> bool:
+    """Whether these results can prove a format by themselves. What is left when float32 values near 1 cancel, as in
+    exp(x) − 1, lies on the grid of float16's smallest numbers."""
+    return is_varied(x) and (format is not FLOAT16 or magnitude(x) * FLOAT16.u > FLOAT32.u)
+
+
 def _shows(comparison: Comparison, format: Format, is_known: bool) -> bool:
-    if format_of(comparison.dtype).bits <= format.bits or not (is_known or is_varied(comparison.got)):
+    if format_of(comparison.dtype).bits <= format.bits or not (is_known or _tells(comparison.got, format)):
         return False
     return not format.holds(stored(comparison.exact, comparison.dtype))
 

@@ -96,6 +96,11 @@ def test_a_few_values_that_fit_two_formats_do_not_add_the_second(trial):
         assert runner.run(Trial.parse(trial))[0].outcome == "right"
 
 
+def test_many_flips_at_exact_ties_may_add_up():
+    with Runner() as runner:
+        assert runner.run(Trial.parse("float16/3585/healthy"))[0].outcome == "right"
+
+
 @pytest.mark.parametrize("seed", [1231, 1489])
 def test_truncating_tf32_is_proved_at_a_product_with_one_result(seed):
     with Runner() as runner:

@@ -36,6 +36,7 @@ _FLIPS = 1.5  # times the largest deviation seen: a rare jump is lost in a mean
 _HOPELESS, _MANY = 30.0, 8
 _HOPELESS_ON_AVERAGE = 4.0
 _BUSY = 2**14  # elements: a step of this size has flips in every rerun, so that further ones bring no surprise
+_TIED = 0.05  # a step that flips this share of its elements has ties throughout, as in rows that equal their mean
 _LARGE = 2**18  # bytes of operands from which threads pay
 
 
@@ -52,6 +53,7 @@ class MonteCarlo:
         self._steps: dict[Node, tuple[Call, Sequence[Result]]] = {}  # as in the exact run
         self.is_open = False  # whether some result is left open; known once `exact` is
         self._reruns: list[Tensors] = []
+        self._is_tied = False
 
     @property
     def has_steps(self) -> bool:
@@ -105,6 +107,7 @@ class MonteCarlo:
         else:
             with ThreadPoolExecutor(CORES) as pool:
                 self._reruns += pool.map(self._rerun, noises)
+        self._is_tied |= any(noise.most_flipped > _TIED for noise in noises)
         return self._reruns[:count]
 
     @cached_property
@@ -207,8 +210,9 @@ class MonteCarlo:
         shares = (mean / scale)[counted]
         usual = 0.0 if not shares.size else float(shares.mean() if self._steps else np.median(shares))
         mean = np.maximum(mean, usual * scale)
-        # One flip sets off others further on, at places that no rerun can foretell.
-        anywhere = len(self._steps) > 1 or any(has(node, Trait.QUANTISES | Trait.CONVERTS) for node in self._steps)
+        # One flip sets off others further on, and many add up, at places that no rerun can foretell.
+        rounds = any(has(node, Trait.QUANTISES | Trait.CONVERTS) for node in self._steps)
+        anywhere = len(self._steps) > 1 or rounds or self._is_tied
         jump = np.maximum(largest, worst(largest[mean < scale])) if anywhere else largest
         bound = np.asarray(np.maximum(_ELEMENTWISE * mean, _FLIPS * jump) + rounding)
         for deviation in (distance(sample, exact) for sample in chosen):

@@ -63,6 +63,7 @@ class Noise:
         self._is_biased = index % 4 == 3
         self._is_relative = index % 8 == 7
         self._seeks_flips = index % 4 == 2
+        self.most_flipped = 0.0  # the largest share of a step's elements
         self._streams: dict[Node, np.random.Generator] = {}
         self._probabilities: set[str] = set()
         self._bits: dict[str, int] = {}  # of the tensors that have had a narrow format's noise
@@ -105,9 +106,11 @@ class Noise:
         exact_call, exact = self._steps[call.node]
         if np.shape(results[0].value) != np.shape(exact[0].value):
             return results
+        flips = np.asarray(results[0].value != exact[0].value)
+        self.most_flipped = max(self.most_flipped, flips.sum() / max(flips.size, 1))
         # A rounding's flips are all of one size, which the bound grants everywhere. Others are needed in their places.
         is_sought = self._seeks_flips and not has(call.node, Trait.QUANTISES | Trait.CONVERTS)
-        if not is_sought and np.sum(results[0].value != exact[0].value) >= _RARE:
+        if not is_sought and flips.sum() >= _RARE:
             return results
         values = [
             np.where(np.isfinite(x), x + _ENLARGED * (value - x), value)

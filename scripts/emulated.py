@@ -70,7 +70,8 @@ def try_windows(place):
     subprocess.run([*wine, "reg", "add", r"HKCU\Software\Wine", "/v", "Version", "/d", "win10", "/f"], check=True)
     place.set_up("win-64", "x86_64-pc-windows-msvc", "Lib/site-packages", *wine, place.folder / "python/python.exe")
     place.fill()
-    return place.failures(*STEPS, HF_HUB_ETAG_TIMEOUT="60")
+    # Wine says that it made a symbolic link, and makes none.
+    return place.failures(*STEPS, HF_HUB_ETAG_TIMEOUT="60", HF_HUB_DISABLE_SYMLINKS="1")
 
 
 def try_arm(place):

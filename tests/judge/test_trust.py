@@ -338,3 +338,15 @@ def test_a_difference_that_cancels_in_float32_is_not_called_float16():
     result = judge(model, Stepped(step), {"x": normal(64) * np.float32(1e-6)})
     assert result.exit_code == 1
     assert ("imprecise", "float16") not in kinds(result)
+
+
+@pytest.mark.parametrize(("spike", "verdict"), [(0, "sound"), (30, "undecided"), (1e4, "wrong")])
+def test_a_chaotic_output_just_beyond_its_bound_convicts_no_one(spike, verdict):
+    lines = " ".join(f"m{i} = MatMul(x{i}, w)\n x{i + 1} = Sin(m{i})" for i in range(30))
+    model = graph(f"g (float[4,8] x0) => (x30) {{ {lines} }}", w=2 * normal(8, 8))
+
+    def is_untouched(node, g):
+        return node.label == "x30" and len(g.nodes) == 60 and len(g.outputs) == 1
+
+    backend = faulty(is_untouched, editing(lambda y: y + np.float32(spike) * (np.arange(32) == 3).reshape(4, 8)))
+    assert judge(model, backend).verdict == verdict

@@ -189,6 +189,8 @@ TEMPLATES: dict[Topic, str | Callable[..., str]] = {
     "unjudged": "{op} could not be judged: {why}",
     "no-reference": "{why}",
     "withheld": "its output or its input was not delivered",
+    "chaotic": "the output {name} is further off than rounding took it in reruns, but the model magnifies rounding so "
+    "much that this cannot be told from a fault",
     "body-too-wide": "rounding alone can move its result as far as a fault, and no shorter run of it can be judged",
     "empty": "not tried: its result is empty on these inputs",
     "fallback": "{op} disagrees with onnx.reference, which is too often wrong itself to settle the matter",

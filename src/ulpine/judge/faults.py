@@ -28,7 +28,7 @@ Topic: TypeAlias = Literal[
     # Tests that could not be made.
     "unjudged", "no-reference", "withheld", "body-too-wide", "empty", "fallback", "other-reading", "unproved",
     "too-far-apart", "no-windows", "open-choice", "outputs-unjudged", "missing-outputs", "strangers",
-    "expected-unjudged",
+    "expected-unjudged", "chaotic",
     "expected-random", "expected-open", "expected-too-wide", "expected-unproved", "incomplete",
     # Evidence.
     "elements", "on-average", "alone-too", "right-alone", "not-rerun", "minimal", "seven-bits", "cured-by-exposing",

@@ -44,6 +44,7 @@ _SHORT, _MEDIUM, _LONG = 5, 10, 20
 _SMALL_MODEL = 2**25  # bytes of all its tensors
 _COARSE = 2.0**-14  # outputs that cannot show a fault of this size leave the work to windows
 _SMALL_FAULT = 0.05  # of a node's range
+_TAILS = 30  # times its bound: where rounding decides an output, sixteen reruns may fall this far short of its spikes
 _WORSE = 3  # times as far from float64 as another run
 _log = logging.getLogger(__name__)
 
@@ -150,6 +151,11 @@ def _check_far_outputs(search: FusionSearch, influence: Influence, outputs: Tens
         if search.uncovered and sensitivity_of(compare(outputs)) > TOO_WIDE:
             return Outcome()
         return _behind_choices(context, outputs, clean - fixed - drawn)
+    failed = worst_of(comparisons)
+    _log.info("%s scores %.2g, at a sensitivity of %.2g", failed.name, failed.score, sensitivity_of([failed]))
+    if failed.score < _TAILS and sensitivity_of([failed]) > TOO_WIDE:
+        why = cause("chaotic", name=failed.name)
+        return Outcome.of(Fault("undecided", "ambiguous", (), why, extent_of(comparisons)))
     count, failure = len(search.faults), Failure(trace.model, outputs, comparisons, is_wrong)
     search.exhaust(search.nodes)
     if len(search.faults) > count:

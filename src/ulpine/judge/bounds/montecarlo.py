@@ -13,7 +13,7 @@ from ulpine.errors import NoReferenceError
 from ulpine.graph.cut import Subgraph, static_names, upstream
 from ulpine.graph.evaluate import Step, Typed, evaluate, stored
 from ulpine.judge.bounds.node import extreme_choices, is_contender, permitted
-from ulpine.judge.bounds.noise import Noise, held, kept
+from ulpine.judge.bounds.noise import Noise, kept, with_clamped_masks
 from ulpine.judge.bounds.screen import ILL_CONDITIONED, centred, scale_of
 from ulpine.judge.comparison import Comparison, Comparisons, Tensors, pairs, passes
 from ulpine.judge.precision.arithmetic import PrecisionMap, coarsest, is_float_tensor, rounded, store_error
@@ -76,12 +76,12 @@ class MonteCarlo:
     def compare(self, got: Tensors, *, any_choice: bool = True) -> Comparisons:
         """The outputs in `got` beside float64. With `any_choice`, elements that depend on an open one are not held."""
         comparisons = self._compare(got, [])
+        is_steady = all(np.size(results[0].value) >= _BUSY for _, results in self._steps.values())
         for count in _RERUNS:
             if passes(comparisons) and count > _RERUNS[0]:
                 return comparisons
             if count == _RERUNS[1] and (part := self._behind({c.name for c in comparisons if not c.passes})):
                 return [*(c for c in comparisons if c.passes), *part.compare(got, any_choice=any_choice)]
-            is_steady = all(np.size(results[0].value) >= _BUSY for _, results in self._steps.values())
             if count > _RERUNS[1] and is_steady and any(map(_is_hopeless, comparisons)):
                 break
             comparisons = self._compare(got, self.reruns(count))
@@ -164,7 +164,7 @@ class MonteCarlo:
             for name, mine, exact in pairs(output, got.get(output), whole):
                 dtype = self._dtypes.get(output)
                 if storage and is_float_tensor(mine) and (mine == -storage.largest).any():
-                    exact = held(exact, storage)
+                    exact = with_clamped_masks(exact, storage)
                 plain = Comparison(name, mine, exact, exact.dtype if dtype is None else dtype)
                 samples = [list(_samples(runs, output, name, whole)) for runs in (noisy, narrow, chosen)]
                 comparisons.append(self._bounded(plain, output, *samples))

@@ -48,7 +48,7 @@ def compare_node(
 
     def bound(index: int, result: Result) -> Array | float:
         wide = worst_case(index, result)
-        return _tamed(call, index, result, wide, precision) if has(call.node, Trait.RECURS) else wide
+        return _capped_by_reruns(call, index, result, wide, precision) if has(call.node, Trait.RECURS) else wide
 
     def worst_case(index: int, result: Result) -> Array | float:
         own = node_bound(call, result, precision)
@@ -78,7 +78,9 @@ def node_bound(call: Call, result: Result, precision: Precision) -> Array | floa
     return bound + precision.excess if precision.excess else bound
 
 
-def _tamed(call: Call, index: int, result: Result, bound: Array | float, precision: Precision) -> Array | float:
+def _capped_by_reruns(
+    call: Call, index: int, result: Result, bound: Array | float, precision: Precision
+) -> Array | float:
     """A recurrence's worst case soon outgrows its values, though most forget their errors. Reruns show if this does."""
     floor = TOO_WIDE / 4 * magnitude(result.value)
     if worst(np.asarray(bound)) <= floor:

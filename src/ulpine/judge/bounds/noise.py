@@ -94,7 +94,7 @@ class Noise:
         format = coarsest(format_of(dtype), precision.operands)
         if name in self._static:  # few rows of a vast table count, and their reader rounds them
             is_rounded = precision.operands and format is precision.operands and not has(call.node, Trait.LOOKUP)
-            return rounded(held(value, format), format) if is_rounded else value
+            return rounded(with_clamped_masks(value, format), format) if is_rounded else value
         # A runtime may fold a scale into a product's weights and round them anew, which is as much as this.
         is_due = precision.operands and self._bits.get(name, 64) > format.bits and not format.holds(value)
         is_due = is_due or (precision.copies and name not in self._bits and format.bits < FLOAT32.bits)
@@ -154,8 +154,10 @@ class Noise:
         return moved
 
 
-def held(value: Array, format: Format) -> Array:
+def with_clamped_masks(value: Array, format: Format) -> Array:
     """A mask of the lowest float32 stays finite, as on a device that holds it at the end of its range."""
+    if value.min(initial=0) >= -format.largest:  # as nearly all weights are, which every rerun reads
+        return value
     return np.where(np.isfinite(value), np.maximum(value, -format.largest), value)
 
 

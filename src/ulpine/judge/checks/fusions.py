@@ -12,7 +12,7 @@ from ulpine.graph.cut import Subgraph
 from ulpine.judge.bounds.screen import expected_noise, within_noise, within_sample
 from ulpine.judge.checks.groups import group_fault, skipped_rounding
 from ulpine.judge.checks.outcome import Outcome
-from ulpine.judge.checks.windows import connected, copies, levels_of, partition
+from ulpine.judge.checks.windows import connected, levels_of, matching_groups, partition
 from ulpine.judge.comparison import TOO_WIDE, Tensors, passes, sensitivity_of, worst_of
 from ulpine.judge.context import Context, is_lone
 from ulpine.judge.faults import Failure, Fault, cause
@@ -120,7 +120,7 @@ class FusionSearch:
         if len(group) == 1 or self._barred.isdisjoint(group):
             return
         among = dict.fromkeys(node for node in self.nodes if node not in self._barred)
-        twins = list(copies(self._trace, group, among))
+        twins = list(matching_groups(self._trace, group, among))
         verdicts = (got and self._judge(subgraph, got) for subgraph, got in self._replay(twins))
         failed = {v: twin for v, twin in zip(verdicts, twins, strict=True) if isinstance(v, Failure)}
         skipped = {failure: skipped_rounding(self.context, failure) for failure in failed}

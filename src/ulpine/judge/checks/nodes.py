@@ -152,7 +152,7 @@ def _span(context: Context, suspect: Suspect, checks: Mapping[Node, NodeCheck], 
         return Outcome.of(replace(fault, nodes=nodes, evidence=evidence))
     unsettled = [node for node in nodes if checks[node].outcome == "unknown"]
     sensitivity = sensitivity_of(comparisons) * dilution(trace, graph.nodes)
-    sensitivity = max(sensitivity, _least_seen(context, suspect.subgraph, unsettled, comparisons))
+    sensitivity = max(sensitivity, _smallest_visible_fault(context, suspect.subgraph, unsettled, comparisons))
     rounds = any(is_float_tensor(x) for node in unsettled for x in trace.results(node))
     if rounds and all(c.mean_bound is None and not is_float_tensor(c.exact) for c in comparisons):
         sensitivity = 1  # labels and masks show next to nothing of the values that led to them
@@ -163,7 +163,7 @@ def _span(context: Context, suspect: Suspect, checks: Mapping[Node, NodeCheck], 
     return Outcome(nodes=dict.fromkeys(unsettled, passed))
 
 
-def _least_seen(context: Context, span: Subgraph, nodes: Sequence[Node], comparisons: Comparisons) -> float:
+def _smallest_visible_fault(context: Context, span: Subgraph, nodes: Sequence[Node], comparisons: Comparisons) -> float:
     """The smallest fault of its products that the span's end would show. A saturated Sigmoid hides nearly all."""
     products, rng = list(filter(has_products, nodes)), np.random.default_rng(context.options.seed)
 

@@ -50,7 +50,7 @@ def connected(trace: Trace, nodes: Collection[Node]) -> list[list[Node]]:
     return parts
 
 
-def copies(trace: Trace, group: Sequence[Node], among: Collection[Node]) -> Iterator[list[Node]]:
+def matching_groups(trace: Trace, group: Sequence[Node], among: Collection[Node]) -> Iterator[list[Node]]:
     """The other places where the same operators are joined in the same way, as in each block of a model."""
     graph, joined = trace.graph, trace.window(group).graph.nodes
 
